@@ -88,25 +88,25 @@ class Variant:
             wait_for(running)
             running = queued
         wait_for(running)
-        if not all(map(math.isfinite, jax.device_get(running))):
+        if not all(map(math.isfinite, jax.tree.leaves(running))):
             sys.exit(f"{self.keys}: values are not finite: {running}")
         return list(np.diff(ends) * 1000)
 
-    def trace(self, folder: Path) -> Analysis:
+    def trace(self, folder: Path) -> Path:
         recording = Recording()
         self.run(steps=2)
         recording.stop()
         recording.save(self.job, epath.Path(folder))
         recording.discard()
-        return Analysis(read_trace(folder), self.keys)
+        return folder
 
-    def recompile_with(self, analysis: Analysis) -> None:
+    def recompile_with(self, trace: Path) -> None:
         module = self.program.module
-        costs = dict.fromkeys(free_ops(module), 0.0) | measured_costs(analysis.trace, module)
+        costs = dict.fromkeys(free_ops(module), 0.0) | measured_costs(read_trace(trace), module)
         self.program = self.compiler.compile(Profile(self.program.fingerprint, costs))
 
-    def row(self, analysis: Analysis) -> str:
-        axes = analysis.report.axes.items()
+    def row(self, trace: Path) -> str:
+        axes = Analysis(read_trace(trace), self.keys).report.axes.items()
         cells = [
             f"`{self.keys}`",
             f"{statistics.median(self.times):.1f}",
@@ -141,7 +141,7 @@ def main() -> None:
         for variant in variants:
             variant.run(steps=1)
         profiled = [each for each in variants if each.job.config.compiler.pgle == "true"]
-        traces = [each.trace(folder / "profiled") for each in profiled]
+        traces = [each.trace(folder / f"profiled-{n}") for n, each in enumerate(profiled)]
         list(pool.map(Variant.recompile_with, profiled, traces))
     variants[0].run(steps=2, seconds=3)
     for turn in range(options.rounds):

@@ -89,7 +89,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("workload", choices=WORKLOADS)
+    parser.add_argument("workload", choices=CANDIDATES)
     parser.add_argument("keys", nargs="*", metavar="key=value", help="passed on to the trainer")
     parser.add_argument("--rounds", type=int, default=1, help="times that candidates take turns")
     parser.add_argument("--only", action="append", metavar="CANDIDATE")

@@ -16,6 +16,10 @@ class Workload:
         return f"{COMMON} steps={self.steps} {self.keys} {candidate}".split()
 
 
+def _eight_layers(keys: str) -> Workload:
+    return Workload(f"{keys} base_num_decoder_layers=8 rehearse=true", steps=40, warm_up=20)
+
+
 _405B = (
     "model_name=llama3.1-405b max_target_length=4096 per_device_batch_size=1 weight_dtype=bfloat16 "
     "ici_tensor_parallelism=8 dcn_fsdp_parallelism=32 remat_policy=save_qkv_proj "
@@ -39,6 +43,23 @@ WORKLOADS = {
         f"{_405B} base_num_decoder_layers=4 scan_layers=false", steps=17, warm_up=10
     ),
     "405b": Workload(f"{_405B} pgle=false", steps=4, warm_up=1),
+    "8b-tp4": _eight_layers(
+        "model_name=llama3-8b max_target_length=4096 per_device_batch_size=1 "
+        "ici_tensor_parallelism=4 ici_fsdp_parallelism=2 topology=1x8"
+    ),
+    "13b-tp2": _eight_layers(
+        "model_name=llama2-13b max_target_length=4096 per_device_batch_size=1 "
+        "ici_tensor_parallelism=2 ici_fsdp_parallelism=4 dcn_data_parallelism=2 topology=2x8"
+    ),
+    "70b-tp8": _eight_layers(
+        "model_name=llama3-70b max_target_length=8192 per_device_batch_size=0.25 "
+        "ici_tensor_parallelism=8 dcn_fsdp_parallelism=8 topology=8x8"
+    ),
+    "one-row": _eight_layers(
+        "model_name=llama3-70b max_target_length=8192 per_device_batch_size=0.125 "
+        "ici_tensor_parallelism=8 weight_dtype=bfloat16 remat_policy=minimal_with_context "
+        "topology=1x8"
+    ),
     "mixtral-4": Workload(
         "model_name=mixtral-8x7b base_num_decoder_layers=4 max_target_length=4096 "
         "per_device_batch_size=2 ici_expert_parallelism=8 capacity_factor=1.25 "

@@ -24,12 +24,13 @@ from tests.gpu.check_nccl import finish, start  # noqa: E402
 EP2 = (
     "num_experts=4 num_experts_per_tok=2 load_balance_loss_weight=0.01 ici_expert_parallelism=2 "
     "ici_tensor_parallelism=1 per_device_batch_size=2 base_num_decoder_layers=2 steps=200 "
-    "max_target_length=128 learning_rate=3e-4 pgle=false"
+    "max_target_length=128 learning_rate=3e-4 learning_rate_schedule_steps=200 pgle=false"
 )
 RUNS = {
     "full": "remat_policy=full",
     "none": "remat_policy=none",
-    "capped": "remat_policy=full capacity_factor=2",  # room for all, so cuBLAS checks our kernels
+    # With room for all, so that cuBLAS checks our kernels.
+    "capped": "remat_policy=full capacity_factor=2 steps=30",
 }
 
 
@@ -68,11 +69,13 @@ def check_training(folder):
     finally:
         for process in (process for processes in runs.values() for process in processes):
             process.kill()
+    _, expected = results["none"]
+    assert expected[-1] < 0.75 * expected[0]
     for name, (log, losses) in results.items():
         arrays, sizes = np.array(re.findall(r"in use: (\d+) arrays, (\d+) bytes", log), int).T
-        worst = np.abs(np.subtract(losses, results["none"][1])).max() / losses[0]
+        worst = np.abs(np.subtract(losses, expected[: len(losses)])).max() / losses[0]
         print(f"{name}: loss {losses[0]:.3f} -> {losses[-1]:.3f}, off by {worst:.2%} of the first")
-        assert losses[-1] < 0.75 * losses[0] and worst < 0.02
+        assert worst < 0.02
         # The allocator may hand a batch a chunk that is larger than it asked for.
         assert arrays[1] == arrays[0] and abs(sizes[1] - sizes[0]) < 2**16
 

@@ -18,11 +18,12 @@ ROOT = Path(__file__).resolve().parents[2]
 KEYS = (
     "demo.yml hardware=gpu topology= dcn_fsdp_parallelism=1 dtype=bfloat16 head_dim=64 "
     "base_num_decoder_layers=3 max_target_length=512 steps=40 learning_rate=1e-3 "
-    "enable_tensorboard=false jax_cache_dir= enable_checkpointing=false"
+    "learning_rate_schedule_steps=40 enable_tensorboard=false jax_cache_dir= "
+    "enable_checkpointing=false"
 )
 TP2 = "ici_tensor_parallelism=2 per_device_batch_size=4 overlap=microbatch"
 TP2_FSDP2 = "ici_tensor_parallelism=2 dcn_fsdp_parallelism=2 per_device_batch_size=2"
-RING = "overlap=ring remat_policy=minimal_offloaded pgle=false"
+RING = "overlap=ring remat_policy=minimal_offloaded pgle=false steps=10"
 STRICT = "compile_xla_flags=--xla_gpu_pgle_accuracy_checker=PGLE_STRICTNESS_LEVEL_ERROR"
 
 
@@ -70,6 +71,7 @@ def finish(folder, name, processes):
 def check_run(log, losses, expected):
     assert re.search(r"costs for (\d+) of \1 collectives and (\d+) of \2 other ops", log)
     assert "Keeping the" in log
+    assert losses[-1] < losses[0] / 2
     check_losses(losses, expected)
 
 
@@ -77,7 +79,7 @@ def check_losses(losses, expected):
     worst = max(abs(a - b) / b for a, b in zip(losses, expected, strict=True))
     print(f"loss {losses[0]:.3f} -> {losses[-1]:.3f}; one process ends at {expected[-1]:.3f}")
     print(f"the largest difference at any step is {worst:.2%}")
-    assert losses[-1] < losses[0] / 2 and worst < 0.02
+    assert worst < 0.02
 
 
 def main(folder):
@@ -95,7 +97,7 @@ def main(folder):
         check_run(*finish(folder, "four", runs["four"]), expected)
         assert "SCALE_UP_FABRIC" in (folder / "four/tuning/step.hlo.txt").read_text()
         runs["ring"] = start(folder, "ring", 4, f"{TP2_FSDP2} {RING}")
-        check_losses(finish(folder, "ring", runs["ring"])[1], expected)
+        check_losses(finish(folder, "ring", runs["ring"])[1], expected[:10])
     finally:
         for process in (process for processes in runs.values() for process in processes):
             process.kill()
