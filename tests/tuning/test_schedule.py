@@ -15,10 +15,11 @@ from MaxText.tuning.compiler import StepCompiler
 from MaxText.tuning.costs import Costs
 from MaxText.tuning.replay import replay
 from MaxText.tuning.schedule import hook
-from MaxText.tuning.schedule.greedy import Streams
+from MaxText.tuning.schedule.greedy import Greedy, Streams
 from MaxText.tuning.schedule.head_start import in_a_hurry
 from MaxText.tuning.schedule.reorder import Reordering
-from MaxText.tuning.schedule.tasks import Task
+from MaxText.tuning.schedule.tasks import Task, Tasks
+from MaxText.tuning.schedule.urgency import in_order_of_need, urgencies
 from tests.analysis.builders import Hlo
 from tests.support import h100_job, needs_gpu_compiler
 
@@ -193,3 +194,23 @@ def test_a_queued_collective_cannot_begin_during_a_gemm():
         streams.issue(task)
     assert streams.in_flight[first] < 200
     assert streams.in_flight[second] == pytest.approx(1000 + streams.in_flight[first])
+
+
+def test_with_a_draft_the_first_slices_weights_come_before_the_second_slices_gather():
+    hlo = Hlo()
+    for name in "first", "second", "weights":
+        hlo.start(name, "all-gather", "x")
+    weights = hlo.done("weights")
+    for name in "first", "second":
+        hlo.gemm(f"{name}-gemm", hlo.done(name), weights)
+    module, times = hlo.parse(), {"first-start": 200, "second-start": 200, "weights-start": 70}
+    with mock.patch("MaxText.tuning.schedule.tasks.hazards", return_value=[]):  # it has no shapes
+        tasks = Tasks(module, module.entry, lambda op: times.get(op.name, 300), devices=8)
+
+    def gathers(urgency):
+        order = Greedy(tasks, urgency, reach=math.inf, fixed_streams=True).order()
+        return [op.name.removesuffix("-start") for op in order if op.name in times]
+
+    by_critical_path = urgencies(tasks, patience=math.inf)
+    assert gathers(by_critical_path) == ["first", "second", "weights"]
+    assert gathers(in_order_of_need(by_critical_path, tasks.all)) == ["first", "weights", "second"]

@@ -2,11 +2,11 @@
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from MaxText.analysis.hlo import Instruction
 from MaxText.tuning.schedule.tasks import COPIES, Task, Tasks, may_deadlock
-from MaxText.tuning.schedule.urgency import urgencies
+from MaxText.tuning.schedule.urgency import Urgency
 
 # Waiting for a transfer a little too soon stalls the compute stream; a little too late is free.
 _MARGIN, _MARGIN_US = 1.1, 10
@@ -61,11 +61,13 @@ def duration(tasks: Tasks, order: Iterable[Instruction]) -> float:
 
 class Greedy:
     """`reach` is how far ahead of the most urgent task others may run, and so trades memory for
-    overlap. `patience` is explained in urgency.py."""
+    overlap."""
 
-    def __init__(self, tasks: Tasks, *, reach: float, patience: float, fixed_streams: bool) -> None:
-        self._tasks, self._reach, self._fixed_streams = tasks, reach, fixed_streams
-        self._urgency = urgencies(tasks, patience)
+    def __init__(
+        self, tasks: Tasks, urgency: Mapping[Task, Urgency], *, reach: float, fixed_streams: bool
+    ) -> None:
+        self._tasks, self._urgency = tasks, urgency
+        self._reach, self._fixed_streams = reach, fixed_streams
         self._streams = Streams()
         self._order = dict.fromkeys(op for op in tasks.before if op.opcode == "parameter")
         self._unmet = {task: len(task.needs) for task in tasks.all}
@@ -105,7 +107,8 @@ class Greedy:
             transfers = [t for t in transfers if self._goes_before(t, compute, starts)]
             if not transfers:
                 return compute
-        return min(transfers, key=lambda t: (starts[t], urgency[t].deadline, t.number))
+        begins = {t: max(starts[t], self._streams.free_at[str(t.stream)]) for t in transfers}
+        return min(transfers, key=lambda t: (begins[t], urgency[t].deadline, t.number))
 
     def _goes_before(self, transfer: Task, compute: Task, starts: dict[Task, float]) -> bool:
         """A stream runs in order, so a transfer joins it only when it would otherwise run dry,

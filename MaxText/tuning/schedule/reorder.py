@@ -3,16 +3,19 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import product
 
 from MaxText.analysis.hlo import Computation, Instruction, Module
 from MaxText.analysis.memory import MemoryEstimate
 from MaxText.tuning.schedule.greedy import Greedy, duration
 from MaxText.tuning.schedule.tasks import Task, Tasks, may_deadlock
+from MaxText.tuning.schedule.urgency import in_order_of_need, urgencies
 
-# In multiples of a computation's longest op. The first pair gives up overlap to save memory.
-_REACHES, _PATIENCES = (0, 0.25, 1, 3), (0, 0.5, 2)
-_WORTH_THE_MEMORY = 1.002
+# Reach and patience, in multiples of a computation's longest op.
+_FRUGAL = (*product((0, 0.25), (0, 0.5, 2)), (1, 0), (3, 0))
+_EAGER = (*product((1, 3), (0.5, 2)), (3, 30), (30, 2))
+_MEMORY_EXPONENT = 0.01  # twice the memory has to buy 0.7% of the time
 
 
 @dataclass
@@ -43,8 +46,7 @@ class Reordering:
 
         allowed = max(self.budget, min(peak for _, _, peak in results))
         fitting = [result for result in results if result[2] <= allowed]
-        good_enough = min(time for _, time, _ in fitting) * _WORTH_THE_MEMORY
-        best, _, _ = min((r for r in fitting if r[1] <= good_enough), key=lambda r: r[2])
+        best, _, _ = min(fitting, key=lambda result: result[1] * result[2] ** _MEMORY_EXPONENT)
 
         memory.set_order(name, original)
         self._move_towards(best, tasks, name, memory)
@@ -54,13 +56,13 @@ class Reordering:
         if not tasks.all or not (over_budget or any(task.stream for task in tasks.all)):
             return
         unit = max((task.time for task in tasks.all if not task.is_loop), default=0)
-        for reach, patience in product(_REACHES, _PATIENCES):
-            yield Greedy(
-                tasks,
-                reach=reach * unit,
-                patience=patience * unit,
-                fixed_streams=self.fixed_streams,
-            ).order()
+        for reach, patience in (*_FRUGAL, *_EAGER):
+            greedy = partial(Greedy, tasks, reach=reach * unit, fixed_streams=self.fixed_streams)
+            urgency = urgencies(tasks, patience * unit)
+            yield (draft := greedy(urgency).order())
+            if (reach, patience) in _EAGER:
+                issued = [tasks.of[op] for op in draft if op in tasks.of]
+                yield greedy(in_order_of_need(urgency, issued)).order()
 
     def _time_of(self, op: Instruction) -> float:
         trips = re.search(rb'"known_trip_count":\s*\{"n":\s*"?(\d+)', op.backend_config)

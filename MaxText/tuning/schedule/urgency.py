@@ -1,6 +1,7 @@
 """How soon each task is wanted, on the clock of the computation's critical path."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from MaxText.tuning.schedule.tasks import Task, Tasks
 
@@ -41,6 +42,21 @@ def urgencies(tasks: Tasks, patience: float) -> dict[Task, Urgency]:
             goal, spare[task] = (due, task.number), task.time / 4 if task.peers else -1.0
         found[task] = Urgency(deadline, due, goal, quick=spare[task] >= 0)
     return found
+
+
+def in_order_of_need(found: Mapping[Task, Urgency], draft: Sequence[Task]) -> dict[Task, Urgency]:
+    """With the deadlines that hold if the GEMMs run one by one, as in a draft of the schedule.
+
+    By the critical path all slices need their gathers at once, and ahead of a short gather of
+    weights. In truth one slice goes first, and the others' gathers can wait behind both of its own.
+    """
+    deadlines: dict[Task, float] = {}
+    next_gemm = 0.0
+    for task in reversed(draft):
+        deadlines[task] = min((deadlines[each] for each in task.feeds), default=0.0) - task.time
+        if task.op.is_gemm:
+            deadlines[task] = next_gemm = min(deadlines[task], next_gemm - task.time)
+    return {task: replace(found[task], deadline=deadlines[task]) for task in draft}
 
 
 def _releases_memory(task: Task) -> bool:
