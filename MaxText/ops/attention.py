@@ -1,6 +1,8 @@
 """Causal attention within each document of a packed row, by one of several kernels."""
 
+import logging
 from collections.abc import Callable
+from functools import cache
 from typing import Literal, Protocol
 
 import jax
@@ -11,7 +13,9 @@ from MaxText.config.schema import ComputeConfig
 from MaxText.errors import UserError
 from MaxText.ops.cudnn_attention import cudnn_attention
 from MaxText.ops.te_attention import te_attention
-from MaxText.runtime.transformer_engine import load_attention
+from MaxText.runtime.transformer_engine import is_installed, load_attention
+
+log = logging.getLogger(__name__)
 
 KernelName = Literal["cudnn_flash_jax", "cudnn_flash_te", "dot_product"]
 
@@ -66,4 +70,19 @@ def choose_kernel(config: ComputeConfig, *, platform: str, head_dim: int) -> Ker
     if config.attention == "cudnn_flash_te":
         load_attention()
         return "cudnn_flash_te"
+    if config.attention == "autoselected" and _transformer_engine_runs():
+        return "cudnn_flash_te"
     return "cudnn_flash_jax"
+
+
+@cache
+def _transformer_engine_runs() -> bool:
+    """Its kernel is the faster, but it cannot even be traced where GPUs are only planned for."""
+    if jax.default_backend() != "gpu" or not is_installed():
+        return False
+    try:
+        load_attention()
+    except UserError as error:
+        log.warning(f"attention=autoselected takes cudnn_flash_jax. {str(error).splitlines()[0]}")
+        return False
+    return True

@@ -23,6 +23,10 @@ _SOUGHT_BY_VARIABLE = ("nvrtc", "curand", "cudnn")
 _for_the_process = ExitStack()
 
 
+def is_installed() -> bool:
+    return importlib.util.find_spec("transformer_engine") is not None
+
+
 @cache
 def load_attention() -> ModuleType:
     """`transformer_engine.jax.attention`. A rehearsal must have started before this."""
@@ -30,7 +34,7 @@ def load_attention() -> ModuleType:
         f"Install it as docs/precision.md shows, ending with:  {INSTALL}\n"
         "Or use attention=cudnn_flash_jax, which runs cuDNN's kernels without it."
     )
-    if importlib.util.find_spec("transformer_engine") is None:
+    if not is_installed():
         raise UserError(f"attention=cudnn_flash_te needs Transformer Engine.\n{remedy}")
     try:
         _load_wheels_libraries()

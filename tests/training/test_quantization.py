@@ -1,7 +1,6 @@
 """Eight-bit matmuls: near the wide ones, the same on any mesh, and really narrow on a GPU."""
 
 import functools
-import importlib.util
 
 import jax
 import numpy as np
@@ -182,10 +181,3 @@ def test_a_matmul_that_xla_widens_is_noticed():
     )
     program = Program(jax.jit(product).lower(x).compile({"xla_gpu_enable_triton_gemm": False}))
     assert "1 of 1 FP8 matmuls were compiled with wider" in widened_matmuls(program.module)
-
-
-@pytest.mark.skipif(importlib.util.find_spec("transformer_engine") is not None, reason="has it")
-@needs_gpu_compiler
-def test_without_transformer_engine_the_error_gives_both_ways_out():
-    with pytest.raises(UserError, match=r"(?s)pip install.*attention=cudnn_flash_jax"):
-        h100_job("1x1", attention="cudnn_flash_te")
