@@ -12,7 +12,7 @@ import shlex
 import statistics
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -76,21 +76,22 @@ class Variant:
         if layout not in states:
             states[layout] = split(initial_state(job), job.config.compute, consume=True)
         batch = Feed(job, self.source).batch(0, following=0)
-        ends: list[float] = []
+        ends: list[Future[float]] = []
 
-        def wait_for(metrics: tuple) -> None:
+        def wait_for(metrics: tuple) -> float:
             jax.block_until_ready(metrics)
-            ends.append(time.perf_counter())
+            return time.perf_counter()
 
-        states[layout], running = self.program.run(states[layout], batch, _RATE)
-        while len(ends) + 1 < steps or (seconds and (not ends or ends[-1] < ends[0] + seconds)):
-            states[layout], queued = self.program.run(states[layout], batch, _RATE)
-            wait_for(running)
-            running = queued
-        wait_for(running)
-        if not all(map(math.isfinite, jax.tree.leaves(running))):
-            sys.exit(f"{self.keys}: values are not finite: {running}")
-        return list(np.diff(ends) * 1000)
+        # Queueing a step can block the host well into it, so another thread reads the clock.
+        with ThreadPoolExecutor(1) as watcher:
+            while len(ends) < steps or (seconds and ends[-2].result() < ends[0].result() + seconds):
+                if len(ends) > 1:
+                    ends[-2].result()
+                states[layout], metrics = self.program.run(states[layout], batch, _RATE)
+                ends.append(watcher.submit(wait_for, metrics))
+        if not all(map(math.isfinite, jax.tree.leaves(metrics))):
+            sys.exit(f"{self.keys}: values are not finite: {metrics}")
+        return list(np.diff([end.result() for end in ends]) * 1000)
 
     def trace(self, folder: Path) -> Path:
         recording = Recording()
