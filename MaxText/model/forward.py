@@ -84,31 +84,37 @@ class Forward:
             pieces = jnp.split(real.reshape(1, -1), len(xs), axis=1)
         routable = [Routable(piece, self.capacity_factor) for piece in pieces]
 
-        def run_layer(xs: list[jax.Array], layer: DecoderLayer) -> Passed:
+        def run_layer(xs: list[jax.Array], layer: DecoderLayer, place: str = "") -> Passed:
+            each_slice = partial(self._each_slice, place=place)
             with jax.named_scope("layer"):
                 xs = checkpoint_name(xs, LAYER_INPUT)
                 own = weights.one_for_each(self._gather(layer), len(xs))
-                qkv = self._each_slice(DecoderLayer.before_attention, own, xs)
+                qkv = each_slice(DecoderLayer.before_attention, own, xs)
                 contexts = _attend(layer.self_attn, qkv, rows)
-                done = self._each_slice(DecoderLayer.after_attention, own, xs, contexts, routable)
+                done = each_slice(DecoderLayer.after_attention, own, xs, contexts, routable)
                 return [x for x, _ in done], [load for _, load in done]
 
         if not isinstance(layers, DecoderLayer):
             runs = [recomputed(run_layer, kept, in_loop=False) for kept in self.kept]
             return _in_turn(xs, zip(cycle(runs), layers))
 
+        # With `lax.scan`'s own unrolling, XLA fails to compile residuals that go to the host.
+        turn = self.kept * self.scan_unroll
+
         def run_one_of(index: int, xs: list[jax.Array], group: DecoderLayer) -> Passed:
-            return run_layer(xs, layer_at(group, index))  # taken out any sooner, it would be saved
+            layer = layer_at(group, index)  # taken out any sooner, it would be saved
+            # Recomputed layers are independent, so with one place their collectives would merge.
+            return run_layer(xs, layer, place=str(index))
 
         def run_group(xs: list[jax.Array], group: DecoderLayer) -> Passed:
             runs = [
                 recomputed(partial(run_one_of, index), kept, in_loop=True)
-                for index, kept in enumerate(self.kept)
+                for index, kept in enumerate(turn)
             ]
             return _in_turn(xs, zip(runs, repeat(group)))
 
-        groups = jax.tree.map(lambda w: w.reshape(-1, len(self.kept), *w.shape[1:]), layers)
-        return jax.lax.scan(run_group, xs, groups, unroll=self.scan_unroll)
+        groups = jax.tree.map(lambda w: w.reshape(-1, len(turn), *w.shape[1:]), layers)
+        return jax.lax.scan(run_group, xs, groups)
 
     def _with_balance(self, loss: Loss, loads: list[Load], real: jax.Array) -> Loss:
         if not loads:
@@ -127,9 +133,11 @@ class Forward:
             attend=KERNELS[self.attention](part.segment_ids, self.max_segments),
         )
 
-    def _each_slice(self, function: Callable[..., Result], *arguments: Sequence) -> list[Result]:
+    def _each_slice(
+        self, function: Callable[..., Result], *arguments: Sequence, place: str = ""
+    ) -> list[Result]:
         """Calls `function` with each slice's arguments, and a tensor axis of its own."""
-        results, axis = [], TensorAxis("", as_ring=self.overlap.mode == "ring")
+        results, axis = [], TensorAxis(place, as_ring=self.overlap.mode == "ring")
         for index, own in enumerate(zip(*arguments, strict=True)):
             with axis.scope(f"slice{index}") as tensor:
                 results.append(function(*own, tensor))

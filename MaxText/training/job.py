@@ -41,6 +41,16 @@ class Job:
         return self.mesh.devices.flat[0].device_kind
 
     @property
+    def scan_unroll(self) -> int:
+        """TP's collectives at either end of a turn have no cover, so it pays to halve the turns."""
+        config = self.config
+        if config.compute.scan_unroll != -1:
+            return config.compute.scan_unroll
+        pairs = config.model.base_num_decoder_layers % 2 == 0
+        pairs &= config.compute.scan_layers and config.remat.remat_every_n_layers == 1
+        return 2 if pairs and self.platform == "gpu" and self.shape[TENSOR] > 1 else 1
+
+    @property
     def mlp_rows_per_token(self) -> float:
         """Rows in the buffers of a device's experts, the empty ones included. 1 if dense."""
         model, length = self.config.model, self.config.data.max_target_length
@@ -172,6 +182,11 @@ def _check_layer_cycle(config: Config) -> None:
         raise UserError(
             f"remat_every_n_layers={every} does not divide the {layers} layers, as a loop over "
             "them needs.\nUse a divisor, or scan_layers=false."
+        )
+    if (unroll := config.compute.scan_unroll) > 1 and layers % (every * unroll):
+        raise UserError(
+            f"scan_unroll={unroll} puts {every * unroll} layers in a turn of the loop, which does "
+            f"not divide the {layers} layers.\nUse a divisor of {layers // every}, or leave it out."
         )
 
 

@@ -131,7 +131,7 @@ def make_forward(job: Job, max_segments: int) -> Forward:
             kept and replace(kept, on_device=(*kept.on_device, AMAX, ROUTES))
             for kept in layer_cycle(config.remat)
         ),
-        scan_unroll=compute.scan_unroll,
+        scan_unroll=job.scan_unroll,
         loss_options=LossOptions(
             vocab_size=config.model.vocab_size,
             z_loss_multiplier=config.optimizer.z_loss_multiplier,

@@ -6,6 +6,7 @@ from MaxText.checkpoint.find import keeps_checkpoints
 from MaxText.config.schema import Config
 from MaxText.data.batch import EvalSource, Source
 from MaxText.ops.dispatch import capacity
+from MaxText.training.job import Job
 from MaxText.training.output import Output
 from MaxText.training.start import Start
 from MaxText.training.throughput import parameter_count
@@ -28,8 +29,7 @@ def summary(start: Start, source: Source, eval_source: EvalSource | None, output
         "mesh": job.shape,
         "overlap": job.overlap,
         "compute": f"{compute.dtype} over {compute.weight_dtype} weights, "
-        f"{job.attention} attention, {'scanned' if compute.scan_layers else 'unrolled'}, "
-        f"remat_policy={config.remat.remat_policy}",
+        f"{job.attention} attention, {_layers(job)}, remat_policy={config.remat.remat_policy}",
         "matmuls": job.recipe
         and f"{job.recipe}{'; the output head too' if compute.quantize_logits_proj else ''}",
         "batch": f"{job.global_rows} rows x {length} = {job.global_rows * length:,} tokens a step",
@@ -45,6 +45,12 @@ def summary(start: Start, source: Source, eval_source: EvalSource | None, output
 
 def _abbreviated(count: int) -> str:
     return f"{count / 1e9:.2f}B" if count >= 1e9 else f"{count / 1e6:.2f}M"
+
+
+def _layers(job: Job) -> str:
+    if not job.config.compute.scan_layers:
+        return "unrolled"
+    return "scanned" if job.scan_unroll == 1 else f"scanned with scan_unroll={job.scan_unroll}"
 
 
 def _experts(config: Config) -> str:

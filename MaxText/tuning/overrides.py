@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Literal, Self
 
 import jax
-from pydantic import BaseModel, PositiveInt
+from pydantic import BaseModel
 
 from MaxText.config import layers
 from MaxText.config.load import flatten, with_keys
@@ -15,13 +15,13 @@ from MaxText.config.topology import Topology
 from MaxText.errors import UserError
 from MaxText.training.job import Job, make_job
 
-_LEFT_OPEN = {"overlap": "auto", "overlap_slices": "-1"}
+_LEFT_OPEN = {"overlap": "auto", "overlap_slices": "-1", "scan_unroll": "-1"}
 
 
 class Overrides(BaseModel, frozen=True, extra="forbid"):
     overlap: Literal["auto", "none", "microbatch", "ring"]
     overlap_slices: Automatic
-    scan_unroll: PositiveInt
+    scan_unroll: Automatic
     scheduler: Literal["auto", "xla"]
 
     @classmethod

@@ -2,6 +2,7 @@
 real NCCL, where `remat_policy=full` must leave memory flat and the losses as they are without it.
 """
 
+import gc
 import os
 import re
 import sys
@@ -84,6 +85,7 @@ def finish_with_readings(trainer, program):
     for steps in (3, trainer.steps_left - 3):
         trainer.run([program] * steps)
         trainer._feed.batch(trainer.step, following=trainer.step)  # no batch is on its way
+        gc.collect()
         in_use = (jax.local_devices()[0].memory_stats() or {}).get("bytes_in_use", 0)
         print(f"memory in use: {len(jax.live_arrays())} arrays, {in_use} bytes", flush=True)
 

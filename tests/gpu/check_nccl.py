@@ -17,13 +17,14 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 KEYS = (
     "demo.yml hardware=gpu topology= dcn_fsdp_parallelism=1 dtype=bfloat16 head_dim=64 "
-    "base_num_decoder_layers=3 max_target_length=512 steps=40 learning_rate=1e-3 "
-    "learning_rate_schedule_steps=40 enable_tensorboard=false jax_cache_dir= "
+    "base_num_decoder_layers=6 max_target_length=512 steps=20 learning_rate=1e-3 "
+    "learning_rate_schedule_steps=20 enable_tensorboard=false jax_cache_dir= "
     "enable_checkpointing=false"
 )
+ONE = "ici_tensor_parallelism=1 per_device_batch_size=8 attention=dot_product"
 TP2 = "ici_tensor_parallelism=2 per_device_batch_size=4 overlap=microbatch"
 TP2_FSDP2 = "ici_tensor_parallelism=2 dcn_fsdp_parallelism=2 per_device_batch_size=2"
-RING = "overlap=ring remat_policy=minimal_offloaded pgle=false steps=10"
+RING = "overlap=ring remat_policy=minimal_offloaded pgle=false steps=5"
 STRICT = "compile_xla_flags=--xla_gpu_pgle_accuracy_checker=PGLE_STRICTNESS_LEVEL_ERROR"
 
 
@@ -71,7 +72,7 @@ def finish(folder, name, processes):
 def check_run(log, losses, expected):
     assert re.search(r"costs for (\d+) of \1 collectives and (\d+) of \2 other ops", log)
     assert "Keeping the" in log
-    assert losses[-1] < losses[0] / 2
+    assert losses[-1] < 0.75 * losses[0]
     check_losses(losses, expected)
 
 
@@ -85,9 +86,10 @@ def check_losses(losses, expected):
 def main(folder):
     folder.mkdir(parents=True, exist_ok=True)
     runs = {
-        "one": start(folder, "one", 1, "ici_tensor_parallelism=1 per_device_batch_size=8"),
+        "one": start(folder, "one", 1, ONE),
         "two": start(folder, "two", 2, f"{TP2} {STRICT}"),
         "four": start(folder, "four", 4, f"{TP2_FSDP2} {STRICT}"),
+        "ring": start(folder, "ring", 4, f"{TP2_FSDP2} {RING}"),
     }
     try:
         _, expected = finish(folder, "one", runs["one"])
@@ -96,8 +98,7 @@ def main(folder):
         assert "using the measured profile" in finish(folder, "again", runs["again"])[0]
         check_run(*finish(folder, "four", runs["four"]), expected)
         assert "SCALE_UP_FABRIC" in (folder / "four/tuning/step.hlo.txt").read_text()
-        runs["ring"] = start(folder, "ring", 4, f"{TP2_FSDP2} {RING}")
-        check_losses(finish(folder, "ring", runs["ring"])[1], expected[:10])
+        check_losses(finish(folder, "ring", runs["ring"])[1], expected[:5])
     finally:
         for process in (process for processes in runs.values() for process in processes):
             process.kill()

@@ -5,7 +5,7 @@ import re
 import pytest
 
 from MaxText.errors import UserError
-from tests.support import tiny_job
+from tests.support import h100_job, needs_gpu_compiler, tiny_job
 
 TP = "ici_tensor_parallelism"
 
@@ -45,6 +45,7 @@ TP = "ici_tensor_parallelism"
         ),
         ("1x1", {"num_vocab_tiling": 5}, "32 tokens, .*tiling=5.*-1", {"num_vocab_tiling": -1}),
         ("1x1", {"remat_every_n_layers": 3}, "=3 .* the 2 layers.*false", {"scan_layers": False}),
+        ("1x1", {"scan_unroll": 3}, "=3 .* the 2 layers.*divisor of 2", {"scan_unroll": 2}),
         ("1x1", {"overlap": "ring"}, f"needs a tensor axis. Set {TP}", {"topology": "1x2", TP: 2}),
     ],
 )
@@ -69,3 +70,20 @@ def test_the_batch_counts_all_devices_and_auto_says_what_it_chose(keys, rows, ov
     job = tiny_job("1x8", **keys)
     assert job.global_rows == rows
     assert str(job.overlap).startswith(overlap)
+
+
+@needs_gpu_compiler
+@pytest.mark.parametrize(
+    ("keys", "layers"),
+    [
+        ({}, 2),
+        ({"scan_unroll": 1}, 1),
+        ({"scan_unroll": 4}, 4),
+        ({"ici_tensor_parallelism": 1}, 1),
+        ({"base_num_decoder_layers": 3}, 1),
+        ({"remat_every_n_layers": 2}, 1),
+        ({"scan_layers": False}, 1),
+    ],
+)
+def test_a_turn_has_two_layers_where_that_hides_tensor_parallelism(keys, layers):
+    assert h100_job("1x8", **{"ici_tensor_parallelism": 2} | keys).scan_unroll == layers

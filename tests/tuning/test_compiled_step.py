@@ -28,7 +28,7 @@ LARGE_THRESHOLDS = " ".join(
 
 
 def compiler(overlap, flags, **keys):
-    job = h100_job("1x8", **TP8, overlap=overlap, **keys)
+    job = h100_job("1x8", **TP8 | {"scan_unroll": 1} | keys, overlap=overlap)
     return StepCompiler(job, DOCUMENTS_IN_A_ROW, default_flags(flags))
 
 
@@ -168,6 +168,19 @@ def test_of_every_two_layers_one_is_recomputed_in_each_slice():
     layers = zip(work_with(REPEATS["full"]), work_with(REPEATS["none"]), strict=True)
     expected = tuple(2 * sum(pair) for pair in layers)
     assert layer_work(scheduled("microbatch", remat_every_n_layers=2)) == expected
+
+
+def test_by_default_a_turn_has_two_layers_and_covers_the_collectives_between_them():
+    module = scheduled("microbatch", scan_unroll=-1)
+    assert layer_work(module) == tuple(4 * each for each in work_with(REPEATS["full"]))
+
+    def hidden_ends(module):
+        """Of the scatters that end a layer's forward pass, in one turn."""
+        forward = [each for each in module.collectives() if phase(each.op_name) == "forward"]
+        return [is_covered(each) for each in forward if "mlp/reduce_scatter" in each.op_name]
+
+    assert hidden_ends(compiled("microbatch")) == [True, False]
+    assert hidden_ends(module) == [True, True, True, False]
 
 
 def test_the_executable_has_the_work_that_was_scheduled():

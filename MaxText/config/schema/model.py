@@ -98,15 +98,16 @@ class ComputeConfig(Section):
     num_vocab_tiling: Automatic = -1
     """Compute the loss in this many tiles of tokens, one at a time. -1: by the logits' size."""
     attention: Attention = "autoselected"
-    """`autoselected` is cuDNN's kernel for bfloat16 on a GPU, and `dot_product` elsewhere.
-    `cudnn_flash_te` needs Transformer Engine."""
+    """For bfloat16 on a GPU, `autoselected` is `cudnn_flash_te` if Transformer Engine is
+    installed, and otherwise `cudnn_flash_jax`. Elsewhere it is `dot_product`."""
     capacity_factor: float = -1
     """An expert takes this many times its even share of a row's tokens, and drops the rest.
     -1 drops none."""
     scan_layers: bool = True
     """Compile one layer and loop over it. Unrolled layers run faster and compile slower."""
-    scan_unroll: PositiveInt = 1
-    """Layers in one turn of that loop. Collectives overlap across them."""
+    scan_unroll: Automatic = -1
+    """Layers in one turn of that loop. Collectives overlap across them. -1: two on GPUs with a
+    tensor axis, if that divides the layers, and otherwise one."""
 
 
 class RematConfig(Section):

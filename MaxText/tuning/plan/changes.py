@@ -101,6 +101,8 @@ def _scanning(job: Job) -> Iterator[_Step]:
     if not job.config.compute.scan_layers:
         layers = job.config.model.base_num_decoder_layers
         yield _Step({"scan_layers": "true"}, transient=max(1 / layers, 0.25))
+    elif job.scan_unroll > 1:
+        yield _Step({"scan_unroll": 1}, transient=0.75)
 
 
 def _sharding(job: Job) -> Iterator[_Step]:

@@ -87,7 +87,8 @@ def _loops(subject: Subject, untuned: Predicted) -> Iterator[Change]:
     config = subject.job.config
     turns = config.model.base_num_decoder_layers // config.remat.remat_every_n_layers
     if config.compute.scan_layers:
-        for layers in [count for count in (2, 3, 4) if turns % count == 0][:2]:
+        others = (count for count in (1, 2, 3, 4) if count != subject.job.scan_unroll)
+        for layers in [count for count in others if turns % count == 0][:2]:
             yield _of_keys("unrolling", "loops", scan_unroll=layers)
     if untuned.in_loops:
         flags = {"xla_gpu_enable_while_loop_double_buffering": "true"}
