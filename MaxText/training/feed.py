@@ -3,8 +3,10 @@
 from concurrent.futures import Future, ThreadPoolExecutor
 
 import jax
+import numpy as np
 
 from MaxText.data.batch import Batch, Source
+from MaxText.parallel.mesh import TENSOR
 from MaxText.training.job import Job
 from MaxText.training.step import abstract_batch
 
@@ -13,7 +15,7 @@ class Feed:
     """Prepares the next step's batch in the background."""
 
     def __init__(self, job: Job, source: Source) -> None:
-        self._source = source
+        self._job, self._source = job, source
         self._field = abstract_batch(job).inputs
         self._reader = ThreadPoolExecutor(1, thread_name_prefix="feed")
         self._ready: dict[int, Future[Batch]] = {}
@@ -30,8 +32,22 @@ class Feed:
         indices = sharding.addressable_devices_indices_map(shape)
         rows = {device: range(shape[0])[index[0]] for device, index in indices.items()}
         parts = {each: self._source.rows(step, each) for each in set(rows.values())}
+        if self._job.config.cluster.rehearse:
+            parts = {each: _embedded_here(self._job, part) for each, part in parts.items()}
         shards = [jax.device_put(parts[each], device) for device, each in rows.items()]
         return jax.tree.map(
             lambda *fields: jax.make_array_from_single_device_arrays(shape, sharding, list(fields)),
             *shards,
         )
+
+
+def _embedded_here(job: Job, batch: Batch) -> Batch:
+    """Moves the tokens that rank 0 carries between blocks into its share of the vocabulary.
+
+    A rehearsal's peers add nothing to a sum, so the others would be embedded as zeros. At the start
+    of a row they would stay so, and every norm would multiply their gradient by hundreds.
+    """
+    devices, ids = job.shape[TENSOR], batch.inputs
+    carried = np.concatenate([np.arange(size) < size // devices for size in job.overlap.tokens])
+    held = ids % (job.config.model.vocab_size // devices)
+    return batch._replace(inputs=np.where(np.resize(carried, ids.shape), held, ids))

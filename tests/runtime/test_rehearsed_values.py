@@ -1,0 +1,81 @@
+"""A deep model's values stay sane under the stand-in's rules, which JAX plays here on one CPU."""
+
+import math
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from MaxText.config.load import with_keys
+from MaxText.data.sources import open_source
+from MaxText.training import optimizer
+from MaxText.training.feed import Feed
+from MaxText.training.state import initial_state
+from MaxText.training.step import loss_and_gradients
+from tests.support import tiny_job
+
+ROTATION_BYTES = 32 * 1021  # as in transfer.h
+
+
+@contextmanager
+def as_rank_zero(mesh):
+    def size(axes):
+        return math.prod(mesh[axis] for axis in np.atleast_1d(axes))
+
+    def rotations(x, count, dimension):
+        turn = ROTATION_BYTES // x.dtype.itemsize
+        chunks = [jnp.roll(x, peer * turn % x.size) for peer in range(count)]
+        return jnp.concatenate(chunks, dimension)
+
+    def own_part(x, count, dimension):
+        return jnp.split(x, count, dimension)[0]
+
+    def paired(forward, backward):
+        function = jax.custom_vjp(forward, nondiff_argnums=(1, 2))
+        function.defvjp(
+            lambda x, *sizes: (forward(x, *sizes), None),
+            lambda count, dimension, _, gradient: (backward(gradient, count, dimension),),
+        )
+        return function
+
+    gather, scatter = paired(rotations, own_part), paired(own_part, rotations)
+    with mock.patch.multiple(
+        jax.lax,
+        axis_size=size,
+        axis_index=lambda axis: 0,
+        all_gather=lambda x, axes, axis, **_: gather(x, size(axes), axis),
+        psum_scatter=lambda x, axes, **_: scatter(x, size(axes), 0),
+        psum=lambda x, axes: x * size(axes) if jnp.issubdtype(x.dtype, jnp.integer) else x,
+    ):
+        yield
+
+
+def rehearsed_steps(steps, rate, **keys):
+    """Each step's loss and gradient norm."""
+    job = tiny_job(**keys)
+    config = with_keys(job.config, rehearse=True, topology=job.topology)
+    job = replace(job, config=config)
+    source = open_source(job.config.data, job.config.model.vocab_size, job.global_rows)
+    everywhere = initial_state(job), Feed(job, source).batch(0, following=0)
+    state, batch = jax.tree.map(lambda array: np.asarray(array.addressable_data(0)), everywhere)
+
+    @partial(jax.jit, donate_argnums=0)
+    def step(state):
+        loss, _, gradients, _ = loss_and_gradients(job, source.max_segments, state.model, batch)
+        state, (norm, *_) = optimizer.update(job.config.optimizer, state, gradients, rate)
+        return state, (loss.total, norm)
+
+    with as_rank_zero(job.mesh.shape):
+        for _ in range(steps):
+            state, values = step(state)
+            yield tuple(map(float, values))
+
+
+def test_gradients_neither_overflow_nor_vanish_in_126_layers():
+    keys = {"topology": "2x4", "ici_tensor_parallelism": 4, "dcn_fsdp_parallelism": 2}
+    steps = list(rehearsed_steps(3, 1e-3, **keys, base_num_decoder_layers=126))
+    assert all(math.isfinite(loss) and 1e-3 < norm < 1e3 for loss, norm in steps), steps
