@@ -46,7 +46,8 @@ class Job:
         config = self.config
         if config.compute.scan_unroll != -1:
             return config.compute.scan_unroll
-        pairs = config.model.base_num_decoder_layers % 2 == 0
+        layers = config.model.base_num_decoder_layers
+        pairs = layers % 2 == 0 and layers > 2  # XLA drops a loop of one turn, and remat with it
         pairs &= config.compute.scan_layers and config.remat.remat_every_n_layers == 1
         return 2 if pairs and self.platform == "gpu" and self.shape[TENSOR] > 1 else 1
 

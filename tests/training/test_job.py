@@ -81,6 +81,7 @@ def test_the_batch_counts_all_devices_and_auto_says_what_it_chose(keys, rows, ov
         ({"scan_unroll": 4}, 4),
         ({"ici_tensor_parallelism": 1}, 1),
         ({"base_num_decoder_layers": 3}, 1),
+        ({"base_num_decoder_layers": 2}, 1),
         ({"remat_every_n_layers": 2}, 1),
         ({"scan_layers": False}, 1),
     ],

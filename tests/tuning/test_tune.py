@@ -133,7 +133,7 @@ def test_gains_are_combined_and_train_follows_the_folder(tmp_path):
 )
 def test_a_key_of_the_folder_gives_way_and_is_named(keys, note):
     own, words = tiny_job(**JOB | keys), arguments(**JOB | keys)
-    overrides = Overrides(overlap="ring", overlap_slices=-1, scan_unroll=1, scheduler="xla")
+    overrides = Overrides(overlap="ring", overlap_slices=-1, scan_unroll=-1, scheduler="xla")
     job, notes = overridden_job(own.config, overrides, words, jax.devices()[:2], own.topology)
     assert (job.overlap.mode, job.config.compiler.scheduler) == ("none", "xla")
     assert notes[0].startswith(note)

@@ -107,7 +107,7 @@ class ComputeConfig(Section):
     """Compile one layer and loop over it. Unrolled layers run faster and compile slower."""
     scan_unroll: Automatic = -1
     """Layers in one turn of that loop. Collectives overlap across them. -1: two on GPUs with a
-    tensor axis, if that divides the layers, and otherwise one."""
+    tensor axis, if that makes two or more whole turns, and otherwise one."""
 
 
 class RematConfig(Section):
