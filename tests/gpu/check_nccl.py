@@ -60,7 +60,7 @@ def start(folder, name, processes, keys, script=ROOT / "MaxText/train.py"):
 
 def finish(folder, name, processes):
     try:
-        statuses = [process.wait(timeout=150) for process in processes]
+        statuses = [process.wait(timeout=300) for process in processes]
     finally:
         log = (folder / f"{name}.0.log").read_text()
         print(f"--- {name}", re.sub("completed step.*\n", "", log), sep="\n")

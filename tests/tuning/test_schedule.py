@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from itertools import pairwise
 from types import SimpleNamespace
 from unittest import mock
 
@@ -11,12 +12,13 @@ import pytest
 from MaxText.analysis.hlo import Module
 from MaxText.analysis.memory import MemoryEstimate
 from MaxText.runtime.flags import resolve_flags
+from MaxText.training.program import HEAD_START
 from MaxText.tuning.compiler import StepCompiler
 from MaxText.tuning.costs import Costs
 from MaxText.tuning.replay import replay
 from MaxText.tuning.schedule import hook
 from MaxText.tuning.schedule.greedy import Greedy, Streams
-from MaxText.tuning.schedule.head_start import in_a_hurry
+from MaxText.tuning.schedule.head_start import head_starts
 from MaxText.tuning.schedule.reorder import Reordering
 from MaxText.tuning.schedule.tasks import Task, Tasks
 from MaxText.tuning.schedule.urgency import in_order_of_need, urgencies
@@ -180,8 +182,15 @@ def gather_beside(*kernel_times):
 def test_a_head_start_is_for_a_collective_that_cannot_afford_to_lose_the_race(cover, hurried):
     module, times = gather_beside(*cover)
     starts = {each.start for each in module.collectives()}
-    found = in_a_hurry(module.entry.instructions, starts, lambda op: times[op.name])
-    assert [op.name for op in found] == ["gather-start"] * hurried
+    found = head_starts(module.entry.instructions, starts, lambda op: times[op.name])
+    assert [(a.name, b.name) for a, b in found.items()] == [("gemm0", "gather-start")] * hurried
+
+
+def test_in_the_executable_no_wait_comes_between_a_head_start_and_its_kernel(step):
+    order = step.program.module.entry.instructions
+    acting = [op for op in order if op.launches_kernel or op.opcode.endswith("-done")]
+    following = [after for op, after in pairwise(acting) if op.op_name == HEAD_START]
+    assert following and not any(op.opcode.startswith("async") for op in following)
 
 
 def test_a_queued_collective_cannot_begin_during_a_gemm():

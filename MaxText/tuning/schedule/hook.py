@@ -18,7 +18,7 @@ from MaxText.runtime.target import Gpu
 from MaxText.runtime.wire_model import Cluster
 from MaxText.tuning.costs import Costs
 from MaxText.tuning.schedule import rewrite
-from MaxText.tuning.schedule.head_start import in_a_hurry
+from MaxText.tuning.schedule.head_start import head_starts
 from MaxText.tuning.schedule.reorder import Reordering
 
 # Older versions register the hook, and never call it for CUDA.
@@ -60,7 +60,7 @@ class SchedulePass:
         starts = {each.start for each in module.collectives()}
         for name in module.sequences():
             order = memory.order(name)
-            rewrite.set_order(proto, name, order, set(in_a_hurry(order, starts, costs.of)))
+            rewrite.set_order(proto, name, order, head_starts(order, starts, costs.of))
         return proto.SerializeToString()
 
 

@@ -1,6 +1,6 @@
 """Edits to a serialized module: the barriers that the pass replaces, and the orders it chose."""
 
-from collections.abc import Container, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -54,22 +54,22 @@ def set_order(
     proto: Any,
     name: str,
     order: Sequence[Instruction],
-    hurried: Container[Instruction],
+    head_starts: Mapping[Instruction, Instruction],
 ) -> None:
-    """After each of the `hurried` collectives, adds a kernel of a few microseconds."""
+    """Before each kernel in `head_starts`, adds one of a few microseconds for its collective."""
     computation = next(each for each in proto.computations if each.name == name)
     next_id = max(op.id for op in computation.instructions) + 1
     ids = []
     for op in order:
-        ids.append(op.proto.id)
-        if op in hurried:
+        if start := head_starts.get(op):
             pause = computation.instructions.add()
             pause.CopyFrom(_pause())
-            pause.id, pause.name = next_id, f"{HEAD_START}.{op.name}"
+            pause.id, pause.name = next_id, f"{HEAD_START}.{start.name}"
             pause.metadata.op_name = HEAD_START
-            pause.control_predecessor_ids.append(op.proto.id)  # or it is removed as dead code
+            pause.control_predecessor_ids.append(start.proto.id)  # or it is removed as dead code
             ids.append(next_id)
             next_id += 1
+        ids.append(op.proto.id)
     entry = next(entry for entry in proto.schedule.sequences if entry.key == computation.id)
     entry.value.instruction_ids[:] = ids
 
