@@ -1,6 +1,7 @@
 """Builds jobs for tests: on virtual CPU devices, or for H100s that are not there."""
 
 import functools
+import gc
 import importlib.util
 
 import jax
@@ -54,3 +55,10 @@ def default_flags(more=""):
     """The default preset, as options of one compile: it is too late to set XLA_FLAGS."""
     preset = resolve_flags("default", environ={}).environment["XLA_FLAGS"]
     return resolve_flags("default", compile_xla_flags=f"{preset} {more}", environ={})
+
+
+def settle(trainer):
+    """After this, the live arrays are the state and one batch."""
+    trainer._feed.batch(trainer.step, following=trainer.step)  # no batch is on its way
+    trainer._watcher.submit(lambda: None).result()  # it has freed the last step's metrics
+    gc.collect()

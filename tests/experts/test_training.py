@@ -16,7 +16,7 @@ from MaxText.training.throughput import flops_per_token, parameter_count
 from MaxText.tuning.first_program import first_program
 from tests.commands import command, metric, train
 from tests.experts.plain import KEYS
-from tests.support import arguments, default_flags, tiny_job
+from tests.support import arguments, default_flags, settle, tiny_job
 from tests.training.test_flat_memory import SLACK, WARM_UP, memory
 
 EP2 = KEYS | {"topology": "1x2", "ici_expert_parallelism": 2, "per_device_batch_size": 2}
@@ -33,7 +33,7 @@ def losses_and_memory(folder, policy):
     losses, readings = [], []
     for steps in (3, WARM_UP - 3, 200 - WARM_UP):
         losses += [float(record.metrics.loss) for record in trainer.run([program] * steps)]
-        trainer._feed.batch(trainer.step, following=trainer.step)  # no batch is on its way
+        settle(trainer)
         readings.append((*memory(), sum(array.nbytes for array in jax.live_arrays())))
     return losses, readings
 

@@ -2,7 +2,6 @@
 real NCCL, where `remat_policy=full` must leave memory flat and the losses as they are without it.
 """
 
-import gc
 import os
 import re
 import sys
@@ -21,6 +20,7 @@ from MaxText.ops.grouped_kernels import TILE  # noqa: E402
 from MaxText.ops.grouped_matmul import grouped_matmul  # noqa: E402
 from MaxText.training.loop import Trainer  # noqa: E402
 from tests.gpu.check_nccl import finish, start  # noqa: E402
+from tests.support import settle  # noqa: E402
 
 EP2 = (
     "num_experts=4 num_experts_per_tok=2 load_balance_loss_weight=0.01 ici_expert_parallelism=2 "
@@ -84,8 +84,7 @@ def check_training(folder):
 def finish_with_readings(trainer, program):
     for steps in (3, trainer.steps_left - 3):
         trainer.run([program] * steps)
-        trainer._feed.batch(trainer.step, following=trainer.step)  # no batch is on its way
-        gc.collect()
+        settle(trainer)
         in_use = (jax.local_devices()[0].memory_stats() or {}).get("bytes_in_use", 0)
         print(f"memory in use: {len(jax.live_arrays())} arrays, {in_use} bytes", flush=True)
 

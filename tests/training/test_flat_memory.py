@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import gc
 import mmap
 import sys
 from pathlib import Path
@@ -18,7 +17,7 @@ from MaxText.training.loop import Trainer
 from MaxText.training.output import Output
 from MaxText.training.state import initial_state
 from MaxText.tuning.first_program import first_program
-from tests.support import default_flags, tiny_job
+from tests.support import default_flags, settle, tiny_job
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
@@ -32,7 +31,6 @@ POLICIES["every other layer"] = {"remat_every_n_layers": 2}
 
 
 def memory():
-    gc.collect()
     ctypes.CDLL(None).malloc_trim(0)  # or a leak could hide in what the compiler freed
     resident = int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
     return len(jax.live_arrays()), resident
@@ -57,7 +55,7 @@ def assert_flat(policy, folder, after_each_step=lambda step: False):
 
     def memory_after(steps):
         trainer.run([program] * steps)
-        trainer._feed.batch(trainer.step, following=trainer.step)  # no batch is on its way
+        settle(trainer)
         return memory()
 
     arrays, resident = memory_after(WARM_UP)
