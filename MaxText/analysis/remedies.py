@@ -6,7 +6,9 @@ from MaxText.analysis.causes import Blame, Cause
 from MaxText.analysis.hlo import Module
 from MaxText.analysis.places import is_microbatched
 
-_UNROLL = "scan_layers=false, or --xla_gpu_enable_while_loop_double_buffering=true"
+_UNROLL = (
+    "a larger scan_unroll, scan_layers=false, or --xla_gpu_enable_while_loop_double_buffering=true"
+)
 _PIPELINED_KINDS = ("all_gather", "all_reduce", "reduce_scatter")
 _SMALL_THRESHOLD = 1024
 

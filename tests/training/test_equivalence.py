@@ -124,9 +124,8 @@ def test_meshes_overlap_scanning_and_remat(mesh, overlap, scan, policy):
         MESHES["tp8"] | {"num_vocab_tiling": 4},
         MESHES["tp2-fsdp2-data2"] | {"per_device_batch_size": 1, "gradient_accumulation_steps": 2},
         MESHES["tp2-fsdp4"] | {"remat_every_n_layers": 2},
-        MESHES["tp2-fsdp4"] | {"scan_unroll": 2},
     ],
-    ids=["no tensor axis", "uneven slices", "tiled loss", "accumulation", "every other", "pairs"],
+    ids=["no tensor axis", "uneven slices", "tiled loss", "accumulation", "every other layer"],
 )
 def test_other_ways_to_split_a_tied_model(keys):
     assert_matches_one_device("tied", **keys)

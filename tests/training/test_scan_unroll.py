@@ -1,0 +1,36 @@
+"""Two layers in a turn, the default on GPUs, leave the state as one layer in a turn does."""
+
+import jax
+import numpy as np
+import pytest
+
+from MaxText.data.sources import open_source
+from MaxText.training.feed import Feed
+from MaxText.training.halves import split
+from MaxText.training.state import initial_state
+from MaxText.training.step import lower_step
+from tests.support import tiny_job
+
+KEYS = {"topology": "1x4", "ici_tensor_parallelism": 2, "base_num_decoder_layers": 4}
+MODELS = {
+    "offloaded": {"remat_policy": "qkv_proj_offloaded"},
+    "experts": {"num_experts": 4, "num_experts_per_tok": 2, "load_balance_loss_weight": 0.1},
+    "delayed scaling": {"quantization": "te_fp8_delayedscaling", "overlap": "none"},
+}
+
+
+@pytest.mark.parametrize("model", MODELS)
+def test_moments_amaxes_and_metrics_are_the_same(model):
+    jobs = [tiny_job(**KEYS, **MODELS[model], scan_unroll=layers) for layers in (1, 2)]
+    config = jobs[0].config
+    source = open_source(config.data, config.model.vocab_size, jobs[0].global_rows)
+    state = split(initial_state(jobs[0]), config.compute)
+    batch = Feed(jobs[0], source).batch(0, following=0)
+
+    def one_step(job):
+        step = lower_step(job, source.max_segments).compile()
+        after, metrics = step(jax.device_put(state, may_alias=False), batch, np.float32(0))
+        return jax.device_get(jax.tree.leaves((after.adam.mu, after.amax_history, metrics)))
+
+    for single, paired in zip(*map(one_step, jobs), strict=True):
+        assert np.linalg.norm(paired - single) <= 1e-5 * np.linalg.norm(single)
