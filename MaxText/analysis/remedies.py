@@ -7,7 +7,7 @@ from MaxText.analysis.hlo import Module
 from MaxText.analysis.places import is_microbatched
 
 _UNROLL = (
-    "a larger scan_unroll, scan_layers=false, or --xla_gpu_enable_while_loop_double_buffering=true"
+    "scan_layers=false, a larger scan_unroll, or --xla_gpu_enable_while_loop_double_buffering=true"
 )
 _PIPELINED_KINDS = ("all_gather", "all_reduce", "reduce_scatter")
 _SMALL_THRESHOLD = 1024
