@@ -171,10 +171,18 @@ class Trainer:
                 else (run.abort_on_inf_loss and math.isinf(value))
             ):
                 raise RunError(
-                    f"The {name} is {value} at step {record.step}, so the run has stopped. Try a "
-                    "lower learning_rate, a longer warm-up or z_loss_multiplier=1e-4.\n"
-                    f"{self._fallback()}"
+                    f"The {name} is {value} at step {record.step}, so the run has stopped. "
+                    f"{self._advice_on_overflow()}"
                 )
+
+    def _advice_on_overflow(self) -> str:
+        if self.job.config.cluster.rehearse:
+            return (
+                "A rehearsal's values say nothing of the real run's, but such ones draw less power "
+                "and would flatter its times. Try fewer steps, or learning_rate=0."
+            )
+        advice = "Try a lower learning_rate, a longer warm-up or z_loss_multiplier=1e-4."
+        return f"{advice}\n{self._fallback()}"
 
     def _start_trace(self) -> None:
         if jax.process_index() == 0 or self.job.config.profiling.upload_all_profiler_results:

@@ -9,13 +9,18 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
+from etils import epath
 
 from MaxText.config.load import with_keys
 from MaxText.data.sources import open_source
+from MaxText.errors import RunError
 from MaxText.training import optimizer
 from MaxText.training.feed import Feed
+from MaxText.training.loop import Trainer
+from MaxText.training.output import Output
 from MaxText.training.state import initial_state
-from MaxText.training.step import loss_and_gradients
+from MaxText.training.step import StepMetrics, loss_and_gradients
 from tests.support import tiny_job
 
 ROTATION_BYTES = 32 * 1021  # as in transfer.h
@@ -54,11 +59,14 @@ def as_rank_zero(mesh):
         yield
 
 
+def rehearsed_job(**keys):
+    job = tiny_job(**keys)
+    return replace(job, config=with_keys(job.config, rehearse=True, topology=job.topology))
+
+
 def rehearsed_steps(steps, rate, **keys):
     """Each step's loss and gradient norm."""
-    job = tiny_job(**keys)
-    config = with_keys(job.config, rehearse=True, topology=job.topology)
-    job = replace(job, config=config)
+    job = rehearsed_job(**keys)
     source = open_source(job.config.data, job.config.model.vocab_size, job.global_rows)
     everywhere = initial_state(job), Feed(job, source).batch(0, following=0)
     state, batch = jax.tree.map(lambda array: np.asarray(array.addressable_data(0)), everywhere)
@@ -79,3 +87,12 @@ def test_gradients_neither_overflow_nor_vanish_in_126_layers():
     keys = {"topology": "2x4", "ici_tensor_parallelism": 4, "dcn_fsdp_parallelism": 2}
     steps = list(rehearsed_steps(3, 1e-3, **keys, base_num_decoder_layers=126))
     assert all(math.isfinite(loss) and 1e-3 < norm < 1e3 for loss, norm in steps), steps
+
+
+def test_an_overflow_in_a_rehearsal_is_not_blamed_on_the_users_job(tmp_path):
+    job = rehearsed_job()
+    source = open_source(job.config.data, job.config.model.vocab_size, job.global_rows)
+    trainer = Trainer(job, initial_state(job), source, Output(epath.Path(tmp_path), ""))
+    overflowing = mock.Mock(run=lambda state, *_: (state, StepMetrics(*[math.nan] * 6)))
+    with pytest.raises(RunError, match=r"loss is nan at step 0.*say nothing of the real run's"):
+        trainer.run([overflowing])
