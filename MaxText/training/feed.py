@@ -45,9 +45,11 @@ def _embedded_here(job: Job, batch: Batch) -> Batch:
     """Moves the tokens that rank 0 carries between blocks into its share of the vocabulary.
 
     A rehearsal's peers add nothing to a sum, so the others would be embedded as zeros. At the start
-    of a row they would stay so, and every norm would multiply their gradient by hundreds.
+    of a row they would stay so, and every norm would multiply their gradient by hundreds. Each
+    document's first token moves too, as `tune` gives one batch to programs with other slices.
     """
     devices, ids = job.shape[TENSOR], batch.inputs
     carried = np.concatenate([np.arange(size) < size // devices for size in job.overlap.tokens])
     held = ids % (job.config.model.vocab_size // devices)
-    return batch._replace(inputs=np.where(np.resize(carried, ids.shape), held, ids))
+    moved = np.resize(carried, ids.shape) | (batch.positions == 0)
+    return batch._replace(inputs=np.where(moved, held, ids))

@@ -64,11 +64,11 @@ def rehearsed_job(**keys):
     return replace(job, config=with_keys(job.config, rehearse=True, topology=job.topology))
 
 
-def rehearsed_steps(steps, rate, **keys):
-    """Each step's loss and gradient norm."""
-    job = rehearsed_job(**keys)
+def rehearsed_steps(steps, rate, candidate, **keys):
+    """Each step's loss and gradient norm. As in `tune`, the batch is that of the untuned job."""
+    untuned, job = rehearsed_job(**keys), rehearsed_job(**keys, **candidate)
     source = open_source(job.config.data, job.config.model.vocab_size, job.global_rows)
-    everywhere = initial_state(job), Feed(job, source).batch(0, following=0)
+    everywhere = initial_state(job), Feed(untuned, source).batch(0, following=0)
     state, batch = jax.tree.map(lambda array: np.asarray(array.addressable_data(0)), everywhere)
 
     @partial(jax.jit, donate_argnums=0)
@@ -83,9 +83,10 @@ def rehearsed_steps(steps, rate, **keys):
             yield tuple(map(float, values))
 
 
-def test_gradients_neither_overflow_nor_vanish_in_126_layers():
+@pytest.mark.parametrize("candidate", [{}, {"overlap_slices": 4}], ids=["untuned", "other slices"])
+def test_gradients_neither_overflow_nor_vanish_in_126_layers(candidate):
     keys = {"topology": "2x4", "ici_tensor_parallelism": 4, "dcn_fsdp_parallelism": 2}
-    steps = list(rehearsed_steps(3, 1e-3, **keys, base_num_decoder_layers=126))
+    steps = list(rehearsed_steps(3, 1e-3, candidate, **keys, base_num_decoder_layers=126))
     assert all(math.isfinite(loss) and 1e-3 < norm < 1e3 for loss, norm in steps), steps
 
 
