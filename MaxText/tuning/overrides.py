@@ -16,6 +16,7 @@ from MaxText.errors import UserError
 from MaxText.training.job import Job, make_job
 
 _LEFT_OPEN = {"overlap": "auto", "overlap_slices": "-1", "scan_unroll": "-1"}
+_FIT_TOGETHER = ("overlap", "overlap_slices"), ("scan_unroll",), ("scheduler",)
 
 
 class Overrides(BaseModel, frozen=True, extra="forbid"):
@@ -51,13 +52,16 @@ def overridden_job(
     stated, own = stated_keys(arguments), dict(Overrides.of(config))
     changes = {key: value for key, value in overrides if value != own[key]}
     notes = [f"{stated[k]} overrides {changes.pop(k)} (tuning)." for k in stated if k in changes]
-    try:
-        job = make_job(with_keys(config, **changes), devices, topology)
-    except UserError as error:
-        unfit = {key: changes.pop(key) for key in _LEFT_OPEN if key in changes}
-        job = make_job(with_keys(config, **changes), devices, topology)
-        notes.append(f"Dropped {spelled(unfit)} (tuning). {str(error).splitlines()[0]}")
-    return job, notes + [f"The tuning folder sets {spelled(changes)}."] * bool(changes)
+    fitting: dict[str, object] = {}
+    for keys in _FIT_TOGETHER:
+        if tried := {key: changes[key] for key in keys if key in changes}:
+            try:
+                make_job(with_keys(config, **fitting, **tried), devices, topology)
+                fitting |= tried
+            except UserError as error:
+                notes.append(f"Dropped {spelled(tried)} (tuning). {str(error).splitlines()[0]}")
+    job = make_job(with_keys(config, **fitting), devices, topology)
+    return job, notes + [f"The tuning folder sets {spelled(fitting)}."] * bool(fitting)
 
 
 def spelled(keys: Mapping[str, object]) -> str:

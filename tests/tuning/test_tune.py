@@ -133,10 +133,19 @@ def test_gains_are_combined_and_train_follows_the_folder(tmp_path):
 )
 def test_a_key_of_the_folder_gives_way_and_is_named(keys, note):
     own, words = tiny_job(**JOB | keys), arguments(**JOB | keys)
-    overrides = Overrides(overlap="ring", overlap_slices=-1, scan_unroll=-1, scheduler="xla")
+    overrides = Overrides(overlap="ring", overlap_slices=-1, scan_unroll=1, scheduler="xla")
     job, notes = overridden_job(own.config, overrides, words, jax.devices()[:2], own.topology)
     assert (job.overlap.mode, job.config.compiler.scheduler) == ("none", "xla")
     assert notes[0].startswith(note)
+
+
+def test_a_folders_scan_unroll_that_does_not_fit_takes_no_other_key_with_it():
+    own = tiny_job(**JOB)
+    overrides = Overrides(overlap="ring", overlap_slices=-1, scan_unroll=3, scheduler="auto")
+    devices, words = jax.devices()[:2], arguments(**JOB)
+    job, notes = overridden_job(own.config, overrides, words, devices, own.topology)
+    assert (job.overlap.mode, job.scan_unroll) == ("ring", 1)
+    assert notes[0].startswith("Dropped scan_unroll=3 (tuning).")
 
 
 def test_an_interrupted_search_resumes(tmp_path):
