@@ -1,12 +1,12 @@
 """Runs each of tests/gpu/check_*.py in a process of its own, if there is a GPU."""
 
-import importlib.util
 import shutil
 import subprocess
 import sys
 
 import pytest
 
+from MaxText.runtime import transformer_engine
 from tests.commands import ROOT, USERS_ENVIRON
 
 CHECKS = sorted((ROOT / "tests/gpu").glob("check_*.py"))
@@ -21,7 +21,7 @@ def has_gpu():
 @pytest.mark.skipif(not has_gpu(), reason="needs a GPU")
 @pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.stem)
 def test_check(check):
-    if check.stem == "check_te" and not importlib.util.find_spec("transformer_engine"):
+    if check.stem == "check_te" and not transformer_engine.is_installed():
         pytest.skip("needs the `te` extra")
     argv = [sys.executable, check]
     result = subprocess.run(argv, env=USERS_ENVIRON, capture_output=True, text=True, timeout=1200)
