@@ -11,3 +11,8 @@ class RunError(Exception):
 
 class Terminated(Exception):
     """A run that SIGTERM stopped before its last step. Status 143, as for any process it ends."""
+
+
+def gist(error: BaseException | str) -> str:
+    """For one line of a log, or one cell of a table."""
+    return (str(error).strip().splitlines() or [repr(error)])[0][:200]

@@ -2,11 +2,11 @@
 
 import importlib
 import io
-import os
 import sys
 from typing import NoReturn
 
-from MaxText.errors import RunError, Terminated, UserError
+from MaxText.cli.status import exit_status
+from MaxText.errors import UserError
 
 # Listed here, and imported only when called, so that --help need not import JAX.
 VERBS = {
@@ -32,30 +32,13 @@ def main(argv: list[str] | None = None) -> int:
     if verb in ("-h", "--help"):
         print(_USAGE)
         return 0
-    try:
-        if verb not in VERBS:
-            raise UserError(f"{verb!r} is not a verb.\n{_USAGE}" if verb else f"no verb.\n{_USAGE}")
-        importlib.import_module(f"MaxText.cli.{verb}").main(arguments)
-    except (UserError, RunError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2 if isinstance(error, UserError) else 1
-    except Terminated:
-        return 143
-    except KeyboardInterrupt:
-        return 130
-    except BrokenPipeError:  # as under `| head`; Python would complain again when it flushes
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
-    except _bucket_errors() as error:
-        print(f"error: A request to a bucket failed: {error}. Check your access.", file=sys.stderr)
-        return 1
-    return 0
+    return exit_status(lambda: _run(verb, arguments))
 
 
-def _bucket_errors() -> tuple[type[Exception], ...]:
-    from MaxText.storage import bucket_errors  # --help need not wait for it
-
-    return bucket_errors()
+def _run(verb: str, arguments: list[str]) -> None:
+    if verb not in VERBS:
+        raise UserError(f"{verb!r} is not a verb.\n{_USAGE}" if verb else f"no verb.\n{_USAGE}")
+    importlib.import_module(f"MaxText.cli.{verb}").main(arguments)
 
 
 def run_and_exit(argv: list[str] | None = None) -> NoReturn:

@@ -5,9 +5,9 @@ import sys
 from pathlib import Path
 
 from MaxText.cli.console import log, logging_to
+from MaxText.cli.status import exit_status
 from MaxText.cli.tune import read_command
 from MaxText.data.sources import open_source
-from MaxText.errors import RunError, UserError
 from MaxText.runtime.backend import start_backend
 from MaxText.runtime.distributed import failing_promptly, leave_cluster
 from MaxText.runtime.flags import resolve_flags
@@ -42,14 +42,7 @@ def measure(settings: list[str], limits: Limits, marker: Path, crash: str) -> No
 
 def main() -> int:
     settings, limits, marker, crash = receive_task()
-    try:
-        measure(settings, Limits(**limits), Path(marker), crash)
-    except (UserError, RunError) as error:
-        print(f"error: {error}", file=sys.stderr)
-        return 2 if isinstance(error, UserError) else 1
-    except KeyboardInterrupt:
-        return 130
-    return 0
+    return exit_status(lambda: measure(settings, Limits(**limits), Path(marker), crash))
 
 
 if __name__ == "__main__":

@@ -5,6 +5,9 @@ import math
 from dataclasses import replace
 from typing import Any
 
+import jax
+
+from MaxText.errors import UserError
 from MaxText.parallel.mesh import EXPERT, FSDP
 from MaxText.runtime.flags import Flags
 from MaxText.runtime.wire import load_cluster
@@ -18,6 +21,9 @@ from MaxText.tuning.replay import MULTI_STREAMING
 from MaxText.tuning.schedule import hook
 
 log = logging.getLogger(__name__)
+
+COMPILE_ERRORS = (jax.errors.JaxRuntimeError, UserError)
+"""XLA's refusal of a step, and ours of what XLA made."""
 
 _LARGEST_BUCKET = 32 * 2**20
 _DISABLED_PASSES = "xla_disable_hlo_passes"

@@ -13,7 +13,7 @@ import numpy as np
 from etils import epath
 
 from MaxText.analysis.trace import read_trace
-from MaxText.errors import RunError, UserError
+from MaxText.errors import RunError, UserError, gist
 from MaxText.runtime.backend import Backend
 from MaxText.runtime.flags import Flags
 from MaxText.training.job import Job
@@ -23,7 +23,7 @@ from MaxText.training.output import writing
 from MaxText.training.program import Program
 from MaxText.training.tracing import Recording
 from MaxText.tuning.admission import objection
-from MaxText.tuning.compiler import StepCompiler
+from MaxText.tuning.compiler import COMPILE_ERRORS, StepCompiler
 from MaxText.tuning.folder import write_tuning
 from MaxText.tuning.profile import Coverage, Profile, costed_ops, free_ops, measured_costs
 
@@ -61,7 +61,8 @@ class Pgle:
             log.warning(f"PGLE: {error}\nTraining goes on without a profile.")
             return baseline
 
-        tuned = compiler.compile(profile)
+        if not (tuned := self._recompiled(compiler, profile)):
+            return baseline
         if tuned.fingerprint != profile.fingerprint:
             log.warning("PGLE: XLA compiled another program, which the profile does not describe.")
             return baseline
@@ -101,6 +102,18 @@ class Pgle:
         finally:
             recording.discard()
         return profile, records
+
+    def _recompiled(self, compiler: StepCompiler, profile: Profile) -> Program | None:
+        """None if any process fails to. The run has a program that works, and goes on with it."""
+        program, failure = None, None
+        try:
+            program = compiler.compile(profile)
+        except COMPILE_ERRORS as error:
+            failure = gist(error)
+        if failures := list(filter(None, self.backend.share(failure))):
+            log.warning(f"PGLE: dropped, as the step does not compile with it: {failures[0]}")
+            return None
+        return program
 
     def _steps_before_capture(self) -> int:
         """One to warm up, and as many as it takes to stay clear of `profiler=xplane`."""

@@ -3,6 +3,7 @@ import re
 from dataclasses import replace
 from types import SimpleNamespace
 
+import jax
 import pytest
 from etils import epath
 
@@ -124,6 +125,27 @@ def test_a_change_that_compiles_over_the_budget_is_not_offered(plan, predicted):
     text = plan(f"memory_budget_gib={predicted.needed_gib - 1}")
     assert "NOT to fit" in text
     assert "No change to recomputation" in text
+
+
+def test_one_layer_a_turn_is_offered_where_a_little_is_missing(plan, predicted):
+    assert predicted.request.job.scan_unroll == 2
+    budget = predicted.needed_gib - 0.1
+    found = plan(f"memory_budget_gib={budget}", "--time-limit=0", "--json")["changes"]
+    [needed] = [change["needed_gib"] for change in found if change["keys"] == "scan_unroll=1"]
+    assert predicted.needed_gib - 1 < needed <= budget
+
+
+def test_a_change_that_does_not_compile_costs_that_offer_alone(predicted, monkeypatch, caplog):
+    def compiled(request):
+        if request.job.config.remat.remat_policy == "full":
+            raise jax.errors.JaxRuntimeError("INTERNAL: no kernel")
+        return SimpleNamespace(fits=True, needed_gib=1, replay=SimpleNamespace(step_ms=800))
+
+    monkeypatch.setattr(changes, "predict", compiled)
+    tight = replace(predicted.request, budget_gib=predicted.needed_gib - 1)
+    [change] = changes.changes_that_fit(replace(predicted, request=tight), float("inf"), 0)
+    assert "gradient_accumulation_steps=2" in change.keys
+    assert "remat_policy=full is not offered, as it does not compile: INTERNAL" in caplog.text
 
 
 def test_compiled_changes_come_cheapest_first(predicted, monkeypatch):

@@ -139,6 +139,20 @@ def test_an_empty_trace_is_reported_and_training_goes_on(tmp_path, monkeypatch, 
     assert "no use" in command("capture", *run_arguments(tmp_path, BASE, {}), status=1).err
 
 
+def test_a_recompile_that_fails_does_not_end_the_run(tmp_path, monkeypatch, plain_losses):
+    usual = StepCompiler.compile
+
+    def fail_with_a_profile(compiler, profile=None):
+        if profile:
+            raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: no room to autotune\nand more")
+        return usual(compiler)
+
+    monkeypatch.setattr(StepCompiler, "compile", fail_with_a_profile)
+    out = train(tmp_path, base=BASE, pgle=True).out
+    assert "does not compile with it: RESOURCE_EXHAUSTED: no room to autotune\n" in out
+    assert metric(tmp_path) == plain_losses
+
+
 def test_traces_that_cannot_be_written_stop_a_capture_and_not_a_run(tmp_path, plain_losses):
     (tmp_path / "run/tensorboard").mkdir(parents=True)
     for in_the_way in "tuning", "tensorboard/plugins":

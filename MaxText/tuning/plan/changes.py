@@ -3,6 +3,7 @@
 Arithmetic on the breakdown picks the mildest step of each kind. Compiling then checks it.
 """
 
+import logging
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -11,12 +12,15 @@ from typing import NamedTuple
 
 from MaxText.config.schema import RematConfig
 from MaxText.config.topology import Topology
-from MaxText.errors import UserError
+from MaxText.errors import UserError, gist
 from MaxText.model.remat import POLICIES, Kept, layer_cycle
 from MaxText.parallel.mesh import DATA, EXPERT, FSDP, TENSOR
 from MaxText.training.job import Job
+from MaxText.tuning.compiler import COMPILE_ERRORS
 from MaxText.tuning.plan.prediction import Prediction, predict
 from MaxText.tuning.plan.request import Request
+
+log = logging.getLogger(__name__)
 
 _MORE_HOSTS = (2, 4, 8, 16, 32, 64)
 
@@ -56,7 +60,12 @@ def changes_that_fit(over: Prediction, deadline: float, compile_seconds: float) 
             if time.monotonic() + compile_seconds > deadline:
                 yield Change(keys, guess, gpus, step_ms=None)
                 return
-            if (tried := predict(request)).fits:
+            try:
+                tried = predict(request)
+            except COMPILE_ERRORS as error:
+                log.warning(f"{keys} is not offered, as it does not compile: {gist(error)}")
+                continue
+            if tried.fits:
                 yield Change(keys, tried.needed_gib, gpus, tried.replay.step_ms)
                 return
 

@@ -11,9 +11,8 @@ from typing import NoReturn
 
 import jax
 
-from MaxText.errors import RunError
+from MaxText.errors import RunError, gist
 from MaxText.tuning.search.candidate import Candidate
-from MaxText.tuning.search.children import gist
 from MaxText.tuning.search.journal import Attempt, Journal
 
 

@@ -43,8 +43,3 @@ def cause_of_death(status: int) -> str:
         return f"exit status {status}"
     hint = ", as when the host is out of memory" if -status == signal.SIGKILL else ""
     return f"ended by {signal.Signals(-status).name}{hint}"
-
-
-def gist(error: BaseException | str) -> str:
-    """For one cell of a table."""
-    return (str(error).strip().splitlines() or [repr(error)])[0][:200]

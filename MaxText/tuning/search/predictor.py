@@ -8,11 +8,12 @@ from collections import defaultdict
 from dataclasses import replace
 
 from MaxText.analysis.hlo import Module
+from MaxText.errors import gist
 from MaxText.runtime.flags import resolve_flags
 from MaxText.tuning.plan.prediction import predict
 from MaxText.tuning.plan.request import read_request
 from MaxText.tuning.search.candidate import Candidate, Predicted
-from MaxText.tuning.search.children import cause_of_death, child_command, gist, receive_task
+from MaxText.tuning.search.children import cause_of_death, child_command, receive_task
 from MaxText.tuning.search.subject import Subject
 
 _COMPLAINT = re.compile(r"^(?:F\d{4} .*?\] |[\w.]*(?:Error|Exception): )(.+)", re.MULTILINE)

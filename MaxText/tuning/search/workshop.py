@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
+from MaxText.errors import gist
 from MaxText.runtime.backend import Backend
 from MaxText.training.program import Program
 from MaxText.tuning.admission import objection
@@ -14,7 +15,6 @@ from MaxText.tuning.first_program import first_program
 from MaxText.tuning.profile import Profile
 from MaxText.tuning.search.attempts import Attempts
 from MaxText.tuning.search.candidate import Candidate, Timing
-from MaxText.tuning.search.children import gist
 from MaxText.tuning.search.race import Entrant
 from MaxText.tuning.search.subject import Subject
 
