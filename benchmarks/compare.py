@@ -7,13 +7,13 @@ A variant is a list of keys. It is recompiled with its own profile only if it ha
 """
 
 import argparse
-import math
 import shlex
 import statistics
 import sys
 import time
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from itertools import count, takewhile
 from pathlib import Path
 
 import jax
@@ -28,20 +28,19 @@ from MaxText.analysis.trace import read_trace
 from MaxText.config.load import load_config
 from MaxText.config.schema import Config
 from MaxText.data.sources import open_source
+from MaxText.errors import RunError
 from MaxText.runtime.backend import Backend, start_backend
 from MaxText.runtime.flags import resolve_flags
-from MaxText.training.feed import Feed
-from MaxText.training.halves import RunningState, split
 from MaxText.training.job import make_job
-from MaxText.training.state import initial_state
+from MaxText.training.loop import Trainer
 from MaxText.training.step import abstract_running_state
 from MaxText.training.tracing import Recording
 from MaxText.tuning.budget import GIB
 from MaxText.tuning.compiler import StepCompiler
 from MaxText.tuning.profile import Profile, free_ops, measured_costs
+from MaxText.tuning.timing import timing_trainer
 
 _KINDS = ("all_gather", "reduce_scatter", "all_reduce")
-_RATE = np.float32(1e-6)  # so that the one batch is not learnt, and its gradients stay typical
 
 
 def read_variant(workload: Workload, keys: str) -> Config:
@@ -56,42 +55,33 @@ def read_variant(workload: Workload, keys: str) -> Config:
 
 
 class Variant:
-    states: dict[str, RunningState]
-    """By layout, and shared with the other variants."""
-
-    def __init__(self, keys: str, config: Config, backend: Backend, states: dict) -> None:
-        self.keys, self.states = keys, states
+    def __init__(self, keys: str, config: Config, backend: Backend, trainers: dict) -> None:
+        self.keys, self._trainers = keys, trainers
         self.job = job = make_job(config, backend.devices, backend.topology)
         self.source = open_source(config.data, config.model.vocab_size, job.global_rows)
         chosen = config.compiler
         flags = resolve_flags(chosen.xla_flags, compile_xla_flags=chosen.compile_xla_flags)
         self.compiler = StepCompiler(job, self.source.max_segments, flags)
         self.program = self.compiler.compile()
-        self.layout = str(jax.tree.leaves(abstract_running_state(job)))
+        self._inputs = str(jax.tree.leaves(abstract_running_state(job))), str(config.data)
         self.times: list[float] = []
 
+    @property
+    def trainer(self) -> Trainer:
+        """Variants with the same weights and data share one, as a card has room for few."""
+        if self._inputs not in self._trainers:
+            self._trainers[self._inputs] = timing_trainer(self.job, self.source, epath.Path())
+        return self._trainers[self._inputs]
+
     def run(self, steps: int, seconds: float = 0) -> list[float]:
-        """Milliseconds between the ends of steps, with the next one always queued."""
-        job, states, layout = self.job, self.states, self.layout
-        if layout not in states:
-            states[layout] = split(initial_state(job), job.config.compute, consume=True)
-        batch = Feed(job, self.source).batch(0, following=0)
-        ends: list[Future[float]] = []
-
-        def wait_for(metrics: tuple) -> float:
-            jax.block_until_ready(metrics)
-            return time.perf_counter()
-
-        # Queueing a step can block the host well into it, so another thread reads the clock.
-        with ThreadPoolExecutor(1) as watcher:
-            while len(ends) < steps or (seconds and ends[-2].result() < ends[0].result() + seconds):
-                if len(ends) > 1:
-                    ends[-2].result()
-                states[layout], metrics = self.program.run(states[layout], batch, _RATE)
-                ends.append(watcher.submit(wait_for, metrics))
-        if not all(map(math.isfinite, jax.tree.leaves(metrics))):
-            sys.exit(f"{self.keys}: values are not finite: {metrics}")
-        return list(np.diff([end.result() for end in ends]) * 1000)
+        """Milliseconds for each step but the first, which starts on an idle card."""
+        trainer, deadline = self.trainer, time.monotonic() + seconds
+        numbers = takewhile(lambda step: step < steps or time.monotonic() < deadline, count())
+        try:
+            records = trainer.run(self.program for _ in numbers)
+        except RunError as error:
+            sys.exit(f"{self.keys}: {error}")
+        return [record.seconds * 1000 for record in records[1:]]
 
     def trace(self, folder: Path) -> Path:
         recording = Recording()
@@ -107,12 +97,16 @@ class Variant:
         self.program = self.compiler.compile(Profile(self.program.fingerprint, costs))
 
     def row(self, trace: Path) -> str:
-        axes = Analysis(read_trace(trace), self.keys).report.axes.items()
+        report = Analysis(read_trace(trace), self.keys).report
+        times = {axis: (it.exposed_ms, it.comm_ms) for axis, it in report.axes.items()}
+        if sent := [each for each in report.collectives if each.kind == "all-to-all"]:
+            exposed_ms = sum(each.exposed_ms for each in sent)
+            times["all-to-all alone"] = exposed_ms, sum(each.comm_ms for each in sent)
         cells = [
             f"`{self.keys}`",
             f"{statistics.median(self.times):.1f}",
             "-".join(f"{each:.1f}" for each in np.percentile(self.times, [25, 75])),
-            ", ".join(f"{axis} {it.exposed_ms:.1f} of {it.comm_ms:.1f}" for axis, it in axes),
+            ", ".join(f"{name} {part:.1f} of {whole:.1f}" for name, (part, whole) in times.items()),
             f"{self.program.needed_bytes / GIB:.2f}",
         ]
         return f"| {' | '.join(cells)} |"
@@ -134,10 +128,10 @@ def main() -> None:
     cluster, compiler = configs[0].cluster, configs[0].compiler
     environment = resolve_flags(compiler.xla_flags).environment
     backend = start_backend(cluster, environment, compiler.jax_cache_dir)
-    folder, states = options.output / options.workload, dict[str, RunningState]()
+    folder = options.output / options.workload
 
     with ThreadPoolExecutor() as pool:
-        compile_one = partial(Variant, backend=backend, states=states)
+        compile_one = partial(Variant, backend=backend, trainers={})
         variants = list(pool.map(compile_one, options.variants, configs))
         for variant in variants:
             variant.run(steps=1)

@@ -1,19 +1,15 @@
 """The whole search, on predictions alone or with devices to race on."""
 
 import logging
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from etils import epath
 
 from MaxText.analysis.report.text import table_lines
-from MaxText.config.load import with_keys
 from MaxText.data.batch import Source
 from MaxText.errors import RunError, UserError
 from MaxText.runtime.backend import Backend
-from MaxText.training.loop import Trainer
-from MaxText.training.output import Output
-from MaxText.training.start import Start
 from MaxText.tuning.budget import GIB
 from MaxText.tuning.folder import write_settings, write_tuning
 from MaxText.tuning.pgle import Pgle
@@ -24,11 +20,11 @@ from MaxText.tuning.search.results import Results, candidates_table
 from MaxText.tuning.search.shortlist import LEAST_GAIN, Shortlist, finalists
 from MaxText.tuning.search.subject import Subject
 from MaxText.tuning.search.workshop import Workshop
+from MaxText.tuning.timing import timing_trainer
 
 log = logging.getLogger(__name__)
 
 _SHARE_FOR_PREDICTING = 0.4
-_SAME_WORK_EACH_STEP = {"steps": 10**9, "learning_rate": 0.0, "reuse_example_batch": True}
 
 
 @dataclass(frozen=True)
@@ -79,9 +75,7 @@ def search_on_devices(
             f"{_table(journal)}\nNo finalist can run. `plan` lists changes that fit in memory; "
             f"to try these again, remove {folder}."
         )
-    config = with_keys(subject.job.config, profiler="", **_SAME_WORK_EACH_STEP)
-    job = replace(subject.job, config=config)
-    trainer = Trainer(job, Start(job).state(), data, Output(folder, started=""))
+    trainer = timing_trainer(subject.job, data, folder)
     final = Final(workshop, Pgle(trainer, backend, subject.flags))
     untuned, best = final.run(plain)
 
