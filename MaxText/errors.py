@@ -16,3 +16,8 @@ class Terminated(Exception):
 def gist(error: BaseException | str) -> str:
     """For one line of a log, or one cell of a table."""
     return (str(error).strip().splitlines() or [repr(error)])[0][:200]
+
+
+def is_out_of_memory(error: BaseException | str) -> bool:
+    """Of a device, in XLA's words."""
+    return "RESOURCE_EXHAUSTED" in str(error)

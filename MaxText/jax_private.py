@@ -54,7 +54,7 @@ def backend_has_started() -> bool:
 
 
 def coordination_store() -> Any:
-    """The key-value store of `jax.distributed`."""
+    """The key-value store and the barriers of `jax.distributed`."""
     from jax._src import distributed
 
     return distributed.global_state.client

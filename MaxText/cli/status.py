@@ -4,7 +4,7 @@ import os
 import sys
 from collections.abc import Callable
 
-from MaxText.errors import RunError, Terminated, UserError
+from MaxText.errors import RunError, Terminated, UserError, is_out_of_memory
 
 _LONGEST_LINE = 300  # XLA quotes whole instructions
 
@@ -38,7 +38,7 @@ def _explained(error: Exception) -> str:
         line if len(line) <= _LONGEST_LINE else f"{line[:_LONGEST_LINE]}..."
         for line in str(error).strip().splitlines()
     ]
-    if "RESOURCE_EXHAUSTED" in str(error):
+    if is_out_of_memory(error):
         advice = "See that no other process uses the device, or lower memory_budget_gib."
     else:
         advice = "If you set XLA_FLAGS, xla_flags, compile_xla_flags or tuning, try without them."

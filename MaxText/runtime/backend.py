@@ -22,6 +22,8 @@ from MaxText.runtime.rehearsal.build import gpu_architecture
 from MaxText.runtime.wire import load_cluster
 from MaxText.storage import is_remote
 
+_A_WEEK_MS = 7 * 24 * 3600 * 1000
+
 
 @dataclass(frozen=True)
 class Backend:
@@ -53,6 +55,14 @@ class Backend:
 
     def wait_for_all(self) -> None:
         self.gather(np.zeros(1, "int32"))
+
+    def meet(self, place: str) -> None:
+        """For long waits: a first collective gives up on a late peer, on CPUs after 30 seconds.
+
+        A peer that has died is still noticed, by its heartbeat.
+        """
+        if not self.alone:
+            jax_private.coordination_store().wait_at_barrier(place, _A_WEEK_MS)
 
 
 def gpu_is_present() -> bool:

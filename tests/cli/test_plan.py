@@ -180,6 +180,19 @@ def test_a_tuning_folder_gives_the_costs(plan, predicted, tmp_path, compiled_ali
     assert re.search("stale.*device was NVIDIA H100.* is NVIDIA H200", " ".join(result["notes"]))
 
 
+def test_no_variable_undoes_a_change_that_is_being_tried(monkeypatch):
+    for name, value in {
+        "OVERLAP": "auto",
+        "REHEARSE": "true",
+        "ATTENTION": "cudnn_flash_te",
+    }.items():
+        monkeypatch.setenv(f"M_{name}", value)
+    request = read_request(COMMAND)
+    assert (request.job.overlap.mode, request.job.attention) == ("microbatch", "cudnn_flash_jax")
+    changed = request.changed({"overlap": "ring"}).changed({"scan_unroll": 1})
+    assert changed.job.overlap.mode == "ring" and not changed.job.config.cluster.rehearse
+
+
 def test_upstreams_compile_topology_is_hosts_of_eight_h100s():
     request = read_request(["base.yml", "compile_topology=a3", "compile_topology_num_slices=2"])
     assert (str(request.job.topology), request.gpu.name) == ("2x8", "h100")

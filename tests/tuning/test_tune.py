@@ -188,7 +188,7 @@ if "MaxText.cli.tune_on_devices" in sys.orig_argv:
 
     def aborting(self, entrant, steps):
         if entrant.name == "overlap=ring":
-            with self._running(entrant.candidate):
+            with self._running(entrant.candidate, ""):
                 os.abort()
         return turn(self, entrant, steps) / (100 if entrant.name == WINNER else 1)
 

@@ -2,6 +2,8 @@
 
 import random
 import threading
+import time
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -9,16 +11,18 @@ import jax
 import pytest
 from etils import epath
 
-from MaxText.errors import UserError
+from MaxText.config.load import with_keys
+from MaxText.errors import RunError, UserError
 from MaxText.runtime.flag_probe import find_rejected
 from MaxText.runtime.flag_syntax import parse_flags
 from MaxText.tuning.folder import write_settings
-from MaxText.tuning.search import race
+from MaxText.tuning.search import predictor, race
 from MaxText.tuning.search.attempts import Attempts
 from MaxText.tuning.search.candidate import Candidate, Change, Predicted, Timing
 from MaxText.tuning.search.journal import Attempt, Journal, search_folder
-from MaxText.tuning.search.shortlist import finalists
+from MaxText.tuning.search.shortlist import Shortlist, finalists
 from MaxText.tuning.search.space import is_open, possible_changes
+from MaxText.tuning.search.stages import Limits, search_on_devices
 from MaxText.tuning.search.subject import Subject
 from MaxText.tuning.search.workshop import Workshop
 from tests.support import TINY, arguments, tiny_job
@@ -116,8 +120,22 @@ def test_finalists_are_of_several_families_and_include_the_untuned_program():
         ("xla", "scheduler", 110),
         ("ring", "overlap", 150),
     )
-    names = [each.name for each in finalists(journal, 3)]
+    names = [each.name for each in finalists(journal, 3, budget=1)]
     assert names == ["untuned", "threshold 0", "xla", "threshold 1"]
+
+
+def test_a_candidate_far_behind_the_untuned_program_races_only_if_that_does_not_fit():
+    journal = journal_of(("ring", "overlap", 200))
+    assert finalists(journal, 3, budget=1) == [journal.untuned]
+    journal.untuned.predicted = predicted(130).model_copy(update={"needed_bytes": 2})
+    assert [each.name for each in finalists(journal, 3, budget=1)] == ["untuned", "ring"]
+
+
+def test_a_compile_that_has_begun_has_all_the_time_that_is_left(monkeypatch):
+    allowed = []
+    monkeypatch.setattr(predictor, "predict_apart", lambda *a: allowed.append(a[2]) or predicted())
+    Shortlist(subject(**MESH), journal_of(), workers=1).explore(deadline=time.time() + 1000)
+    assert allowed and min(allowed) > 900
 
 
 @pytest.mark.parametrize(
@@ -138,11 +156,57 @@ def test_who_is_blamed_when_a_process_ends(names, crash, alone, dropped, in_turn
     assert (journal.one_at_a_time, journal.attempt) == (in_turn, None)
 
 
+def test_the_search_stops_with_the_untuned_program_unless_that_lacks_memory():
+    journal = journal_of(("a", "loops", 1))
+    journal.attempt = Attempt(names=["untuned"], activity="compiling")
+    with pytest.raises(RunError, match="untuned program failed while compiling: ended by SIGKILL"):
+        journal.settle("ended by SIGKILL", alone=True)
+    assert not journal.untuned.dropped and not journal.attempt
+
+    journal.attempt = Attempt(names=["untuned"], activity="running", error="RESOURCE_EXHAUSTED")
+    journal.settle("exit status 1", alone=True)
+    assert "RESOURCE_EXHAUSTED" in journal.untuned.dropped
+    journal.settle("", alone=True)  # the user repeats the command
+    assert not journal.untuned.dropped
+
+
+@pytest.mark.parametrize("name", ["a", "untuned"])
+@pytest.mark.parametrize(("crash", "alone"), [("ended by SIGABRT", True), ("", False)])
+def test_a_trace_that_fails_costs_only_the_profile(name, crash, alone):
+    journal = journal_of(("a", "loops", 1))
+    journal.attempt = Attempt(names=[name], activity="being traced", optional=True)
+    journal.settle(crash, alone=alone)
+    assert not any(each.dropped for each in journal.candidates)
+    assert [each.name for each in journal.candidates if each.unprofiled] == [name]
+
+
+def test_peers_wait_for_the_predictions_outside_any_collective(tmp_path):
+    backend, limits = mock.Mock(leader=False), mock.Mock()
+    backend.share.return_value = [{"error": "no room"}]
+    with pytest.raises(UserError, match="Process 0 has stopped: no room"):
+        search_on_devices(subject(), limits, backend, None, tmp_path, "")
+    assert [name for name, *_ in backend.method_calls] == ["meet", "share"]
+
+
+def test_when_every_finalist_fails_a_repeat_tries_them_again(tmp_path, monkeypatch):
+    tuned = subject(source="measured", base_output_directory=tmp_path, run_name="run")
+    backend = mock.Mock(alone=True, leader=True, share=lambda value: [value])
+    monkeypatch.setattr(predictor, "predict_apart", lambda *_: predicted())
+    busy = mock.Mock(side_effect=jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: a busy GPU"))
+    monkeypatch.setattr("MaxText.tuning.search.workshop.first_program", busy)
+    with pytest.raises(UserError, match=r"(?s)a busy GPU.*Repeat the command"):
+        limits = Limits(time.time(), seconds=1000, finalists=1, jobs=1)
+        search_on_devices(tuned, limits, backend, mock.Mock(), tmp_path / "marker", "")
+    stored = Journal.open(search_folder(tuned), tuned)
+    assert stored.untuned.predicted and not any(each.dropped for each in stored.candidates)
+
+
 @pytest.mark.parametrize(("seconds", "cause"), [(60, "RESOURCE_EXHAUSTED"), (0.01, "no result")])
 def test_a_step_that_fails_or_hangs_is_on_disk_before_the_exit(
     tmp_path, monkeypatch, seconds, cause
 ):
     journal, marker = Journal.open(epath.Path(tmp_path), subject()), tmp_path / "marker"
+    candidate = journal.candidate([Change(label="a", dimension="a", family="loops")])
     left_behind, exited = [], threading.Event()
 
     def leave(status):
@@ -150,13 +214,14 @@ def test_a_step_that_fails_or_hangs_is_on_disk_before_the_exit(
         exited.set()
 
     monkeypatch.setattr("os._exit", leave)
-    with Attempts(journal, marker).running(journal.untuned, seconds):
+    with Attempts(journal, marker).running(candidate, seconds):
         if cause == "RESOURCE_EXHAUSTED":
             raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory")
         exited.wait(10)
     resumed = Journal.model_validate_json(left_behind[1])
     resumed.settle("exit status 1", alone=True)
-    assert left_behind[0] and resumed.untuned.dropped.startswith(f"failed while running: {cause}")
+    assert left_behind[0]
+    assert resumed.candidates[1].dropped.startswith(f"failed while running: {cause}")
 
 
 def test_a_peer_lost_in_a_compile_is_blamed_on_that_candidate(tmp_path):
@@ -182,6 +247,34 @@ def test_a_search_does_not_write_over_another(tmp_path):
         Journal.open(folder, subject(source="rehearsed", base_mlp_dim=64))
     assert (folder / "journal.json").read_text() == before
     assert search_folder(subject()) == search_folder(subject()) != search_folder(subject(**MESH))
+
+
+def test_predictions_last_only_as_long_as_the_hardware_that_they_were_made_for(tmp_path):
+    folder, wire = epath.Path(tmp_path), tmp_path / "wire.yml"
+
+    def resumes(**keys):
+        journal = Journal.open(folder, subject(cluster=wire, **keys))
+        known, journal.untuned.predicted = journal.untuned.predicted, predicted()
+        journal.save()
+        return bool(known)
+
+    wire.write_text("format: 1\nextends: h100\n")
+    assert not resumes() and resumes()
+    assert not resumes(target_gpu="h200")
+    assert resumes(target_gpu="h200", source="rehearsed")
+    wire.write_text("format: 1\nextends: h100\nshared_memory_kib: 1\n")
+    assert not resumes(target_gpu="h200", source="rehearsed")
+    with pytest.raises(UserError, match="device was h200 and is h100"):
+        resumes(source="rehearsed")
+
+
+def test_a_search_with_transformer_engine_starts_from_predictions_made_without():
+    def facts(attention):
+        tuned = subject()
+        config = with_keys(tuned.job.config, attention=attention)
+        return replace(tuned, job=replace(tuned.job, config=config)).facts
+
+    assert facts("cudnn_flash_te") == facts("cudnn_flash_jax") != facts("dot_product")
 
 
 @pytest.mark.parametrize(

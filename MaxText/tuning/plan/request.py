@@ -3,11 +3,12 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 
 import jax
 
 from MaxText import jax_private
-from MaxText.config.load import load_config
+from MaxText.config.load import Loaded, load_config
 from MaxText.config.schema import ClusterConfig, Config, DataConfig
 from MaxText.config.topology import Topology
 from MaxText.errors import UserError
@@ -21,11 +22,13 @@ from MaxText.tuning.overrides import overridden_job
 
 _A3_GPU, _A3_GPUS_A_HOST = "h100", 8
 _ASSUMED_DOCUMENTS_A_ROW = 32
+_NO_KEYS: Mapping[str, object] = MappingProxyType({})
 
 
 @dataclass(frozen=True)
 class Request:
     arguments: tuple[str, ...]
+    imposed: Mapping[str, object]
     job: Job
     gpu: Gpu
     cluster: Cluster
@@ -35,20 +38,24 @@ class Request:
     notes: tuple[str, ...]
 
     def changed(self, keys: Mapping[str, object]) -> "Request":
-        """As if the user had added these keys to the command."""
-        return read_request([*self.arguments, *(f"{key}={value}" for key, value in keys.items())])
+        """As if the user had set these keys."""
+        return read_request(self.arguments, {**self.imposed, **keys})
 
 
-def read_request(arguments: Sequence[str]) -> Request:
-    """Opens no GPU, training data or checkpoint, and writes nothing."""
-    notes, replacements = [], ["rehearse=false"]
-    if load_config([*arguments, *replacements]).config.compute.attention == "cudnn_flash_te":
-        replacements.append("attention=cudnn_flash_jax")
+def read_request(arguments: Sequence[str], imposed: Mapping[str, object] = _NO_KEYS) -> Request:
+    """Opens no GPU, training data or checkpoint, and writes nothing.
+
+    `imposed` keys beat the command line, and the variables that would beat that.
+    """
+    notes, keys = [], {**imposed, "rehearse": "false"}
+    asked = _load(arguments, keys).config.compute.attention
+    if (attention := planned_attention(asked)) != asked:
+        keys["attention"] = attention
         notes.append(
-            "attention=cudnn_flash_te cannot be compiled without a GPU. It is planned as "
-            "cudnn_flash_jax, which also runs cuDNN's kernels."
+            f"attention={asked} cannot be compiled without a GPU. It is planned as "
+            f"{attention}, which also runs cuDNN's kernels."
         )
-    loaded = load_config([*arguments, *replacements])
+    loaded = _load(arguments, keys)
     config, compiler = loaded.config, loaded.config.compiler
     gpu, topology = _target(config.cluster)
     cluster = load_cluster(config.cluster.cluster)
@@ -60,10 +67,17 @@ def read_request(arguments: Sequence[str]) -> Request:
     )
     _stay_off_gpus(flags)
     devices, overrides = compile_only_devices(gpu, topology), tuning.overrides if tuning else None
-    job, overridden = overridden_job(config, overrides, arguments, devices, topology)
+    stated = [*arguments, *_words(imposed)]
+    job, overridden = overridden_job(config, overrides, stated, devices, topology)
     budget_gib = memory_budget(job, flags) / GIB
     notes += [*_assumptions(config, budget_gib), *loaded.notes, *overridden, *flags.notes]
-    return Request(tuple(arguments), job, gpu, cluster, flags, tuning, budget_gib, tuple(notes))
+    return Request(
+        tuple(arguments), imposed, job, gpu, cluster, flags, tuning, budget_gib, tuple(notes)
+    )
+
+
+def planned_attention(asked: str) -> str:
+    return "cudnn_flash_jax" if asked == "cudnn_flash_te" else asked
 
 
 def planned_segments(data: DataConfig) -> int:
@@ -73,6 +87,16 @@ def planned_segments(data: DataConfig) -> int:
     if data.max_segments_per_seq == -1:
         return 1 if data.dataset_type == "synthetic" else _ASSUMED_DOCUMENTS_A_ROW
     return min(data.max_segments_per_seq, data.max_target_length)
+
+
+def _load(arguments: Sequence[str], keys: Mapping[str, object]) -> Loaded:
+    beaten = {f"m_{key}" for key in keys}
+    environ = {name: value for name, value in os.environ.items() if name.lower() not in beaten}
+    return load_config([*arguments, *_words(keys)], environ)
+
+
+def _words(keys: Mapping[str, object]) -> list[str]:
+    return [f"{key}={value}" for key, value in keys.items()]
 
 
 def _assumptions(config: Config, budget_gib: float) -> Iterator[str]:

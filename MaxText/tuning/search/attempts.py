@@ -23,15 +23,20 @@ class Attempts:
     """It exists during an attempt, and tells the parent that another process can go on."""
 
     @contextmanager
-    def compiling(self, candidates: Sequence[Candidate]) -> Iterator[None]:
+    def compiling(self, candidates: Sequence[Candidate], *, profiled: bool) -> Iterator[None]:
         names = [each.name for each in candidates]
-        with self._recorded(Attempt(names=names, activity="compiling")):
+        activity = "compiling with its profile" if profiled else "compiling"
+        with self._recorded(Attempt(names=names, activity=activity, optional=profiled)):
             yield
 
     @contextmanager
-    def running(self, candidate: Candidate, seconds: float) -> Iterator[None]:
-        """After any failure the state has been donated and CUDA may be unusable, so this exits."""
-        with self._recorded(Attempt(names=[candidate.name], activity="running")) as attempt:
+    def running(self, candidate: Candidate, seconds: float, extra: str = "") -> Iterator[None]:
+        """After any failure the state has been donated and CUDA may be unusable, so this exits.
+
+        `extra` names an activity that the candidate can do without.
+        """
+        attempt = Attempt(names=[candidate.name], activity=extra or "running", optional=bool(extra))
+        with self._recorded(attempt):
             hung = f"no result in {seconds:.0f} s, as in a deadlock"
             watchdog = threading.Timer(seconds, self._give_up, [attempt, hung])
             watchdog.daemon = True
@@ -44,12 +49,12 @@ class Attempts:
                 watchdog.cancel()
 
     @contextmanager
-    def _recorded(self, attempt: Attempt) -> Iterator[Attempt]:
+    def _recorded(self, attempt: Attempt) -> Iterator[None]:
         self.journal.attempt = attempt
         self.journal.save()
         self.marker.touch()
         try:
-            yield attempt
+            yield
         finally:
             self.marker.unlink()
         # An error leaves the attempt in the journal, as it may be a peer that has died of it.

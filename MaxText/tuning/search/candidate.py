@@ -51,6 +51,8 @@ class Candidate(BaseModel):
     dropped: str = ""
     """Why it is out of the search."""
     profile: str = ""
+    unprofiled: str = ""
+    """How tracing it, or its program with the profile, has ended a process. It races without."""
     remark: str = ""
     timings: list[Timing] = []
 
@@ -70,3 +72,6 @@ class Candidate(BaseModel):
     @property
     def predicted_ms(self) -> float:
         return self.predicted.step_ms if self.predicted else float("inf")
+
+    def fits(self, budget: float) -> bool:
+        return bool(self.predicted and self.predicted.needed_bytes <= budget)

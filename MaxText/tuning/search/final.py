@@ -38,7 +38,8 @@ class Final:
         for entrant in plain:
             self._warm_up(entrant)
         if self.pgle.trainer.job.config.compiler.pgle != "false":
-            profiled = [each.candidate for each in plain if self.profile(each)]
+            willing = (each for each in plain if not each.candidate.unprofiled)
+            profiled = [each.candidate for each in willing if self.profile(each)]
             for entrant in self.workshop.with_profiles(profiled):
                 self._warm_up(entrant)
                 entrants.append(entrant)
@@ -58,7 +59,9 @@ class Final:
         return known
 
     def trace(self, entrant: Entrant, destination: epath.Path | None = None) -> Profile | None:
-        with self._running(entrant.candidate):
+        if entrant.candidate.unprofiled:
+            return None
+        with self._running(entrant.candidate, "being traced"):
             self.pgle.trainer.run([entrant.program])
             try:
                 return self.pgle.trace(entrant.program, destination)[0]
@@ -98,12 +101,13 @@ class Final:
 
     def _turn(self, entrant: Entrant, steps: int) -> float:
         """Milliseconds a step. The first step starts on idle devices, and does not count."""
-        with self._running(entrant.candidate):
+        extra = "running with its profile" if entrant.timing.profiled else ""
+        with self._running(entrant.candidate, extra):
             records = self.pgle.trainer.run([entrant.program] * steps)[1:]
             own = statistics.median(record.seconds for record in records) * 1e3
             return float(np.median(self.pgle.backend.gather(np.array([own], "float32"))))
 
-    def _running(self, candidate: Candidate) -> AbstractContextManager[None]:
+    def _running(self, candidate: Candidate, extra: str) -> AbstractContextManager[None]:
         step_seconds = max(candidate.predicted_ms, self._step_ms) / 1e3
         patience = _PATIENCE_SECONDS + _PATIENCE_STEPS * step_seconds
-        return self.workshop.attempts.running(candidate, patience)
+        return self.workshop.attempts.running(candidate, patience, extra)

@@ -2,16 +2,19 @@
 
 import hashlib
 import json
+import logging
 from typing import Any, Self
 
 from etils import epath
 from pydantic import BaseModel, PrivateAttr
 
-from MaxText.errors import UserError
+from MaxText.errors import RunError, UserError, is_out_of_memory
 from MaxText.storage import storage_errors, write_whole
 from MaxText.tuning.folder import TUNED, Source, differences, first_fault, read_versioned
 from MaxText.tuning.search.candidate import UNTUNED, Candidate, Change
-from MaxText.tuning.search.subject import Subject
+from MaxText.tuning.search.subject import FIGURES, Subject
+
+log = logging.getLogger(__name__)
 
 FORMAT = 1
 _FILE = "journal.json"
@@ -22,6 +25,8 @@ class Attempt(BaseModel):
     names: list[str]
     activity: str
     error: str = ""
+    optional: bool = False
+    """A trace, or a program with its profile: the candidate can do without."""
 
 
 class Journal(BaseModel):
@@ -45,6 +50,9 @@ class Journal(BaseModel):
             reasons = differences(journal.made_for, subject.facts)
             if journal.source not in ("predicted", subject.source):
                 reasons.append(f"its times were {journal.source} and would be {subject.source}")
+            elif reasons and journal._is_outdated_by(subject.facts):
+                log.warning(f"Starting afresh: {'; '.join(reasons)}.")
+                journal, reasons = cls(source=subject.source, made_for=subject.facts), []
             if reasons:
                 raise UserError(f"{folder} holds another search: {'; '.join(reasons)}.\n{_REMEDY}")
             journal.source, journal._folder = subject.source, folder
@@ -57,6 +65,11 @@ class Journal(BaseModel):
                 f"{folder} cannot be used: {error}. Give another base_output_directory."
             ) from error
         return journal
+
+    def _is_outdated_by(self, facts: dict[str, Any]) -> bool:
+        """For the same job after calibrating, or on other hardware than it was predicted for."""
+        free = [FIGURES, *(["device", "cluster"] if self.source == "predicted" else [])]
+        return self.made_for | {key: facts[key] for key in free} == facts
 
     @property
     def untuned(self) -> Candidate:
@@ -80,17 +93,40 @@ class Journal(BaseModel):
         tells a peer's crash from a cancelled job, so the candidate is blamed for both.
         """
         attempt, self.attempt = self.attempt, None
+        if alone and not crash:  # a new command, by when the cause may be gone
+            self.untuned.dropped = self.untuned.unprofiled = ""
         if not attempt:
             return ""
         cause = attempt.error or crash
-        if not cause and (alone or attempt.names == [UNTUNED]):
+        if not cause and (alone or (attempt.names == [UNTUNED] and not attempt.optional)):
             return ""
         if len(attempt.names) > 1:
             self.one_at_a_time = True
             return f"One of {len(attempt.names)} compiles ended the process. Taking them in turn."
         [culprit] = (each for each in self.candidates if each.name == attempt.names[0])
-        culprit.dropped = f"failed while {attempt.activity}: {cause or 'the job ended'}"
-        return f"{culprit.name}: {culprit.dropped}"
+        failure = f"failed while {attempt.activity}: {cause or 'the job ended'}"
+        if attempt.optional:
+            culprit.unprofiled = failure
+        elif culprit.changes or crash or is_out_of_memory(failure):
+            self.drop(culprit, failure)
+        return f"{culprit.name}: {failure}"
+
+    def drop(self, candidate: Candidate, failure: str) -> None:
+        """Only a lack of memory lets the search go on without the untuned program.
+
+        Its other failures would befall the rest too, or let a slower candidate win unopposed.
+        """
+        if candidate is self.untuned and not is_out_of_memory(failure):
+            self.save()
+            raise RunError(f"The untuned program {failure}\nRepeat the command to try it again.")
+        candidate.dropped = failure
+
+    def forgive(self) -> None:
+        """Forgets what went wrong on the devices. Predictions stay."""
+        for candidate in self.candidates:
+            if candidate.predicted:
+                candidate.dropped = candidate.unprofiled = ""
+        self.save()
 
 
 def search_folder(subject: Subject) -> epath.Path:

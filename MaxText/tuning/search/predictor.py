@@ -25,8 +25,7 @@ class Failed(Exception):
 
 def predict_apart(subject: Subject, candidate: Candidate, seconds: float | None) -> Predicted:
     """Raises TimeoutError after `seconds`."""
-    keys = (f"{key}={value}" for key, value in candidate.keys.items())
-    task = [[*subject.arguments, *keys], candidate.xla_flags]
+    task = [subject.arguments, candidate.keys, candidate.xla_flags]
     environ = {**subject.environ, "JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
     command = child_command(__name__, task, environ)
     try:
@@ -41,8 +40,8 @@ def predict_apart(subject: Subject, candidate: Candidate, seconds: float | None)
     return Predicted.model_validate_json(result.stdout.splitlines()[-1])
 
 
-def predict_here(arguments: list[str], xla_flags: str) -> Predicted:
-    request = read_request(arguments)
+def predict_here(arguments: list[str], keys: dict[str, object], xla_flags: str) -> Predicted:
+    request = read_request(arguments, keys)
     compiler = request.job.config.compiler
     flags = resolve_flags(
         compiler.xla_flags, tuning_flags=xla_flags, compile_xla_flags=compiler.compile_xla_flags

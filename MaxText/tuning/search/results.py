@@ -108,8 +108,8 @@ def candidates_table(
             figures[2:] = ms(timing.median_ms), f"{ms(min(times))}-{ms(max(times))}"
         is_winner = candidate is winner and timing is won
         fate = "winner" if is_winner else _fate(candidate, timing, rounds)
-        remark = f"; {candidate.remark}" if candidate.remark else ""
-        rows.append([candidate.name + _variant(timing), *figures, fate + remark])
+        remarks = filter(None, [fate, candidate.remark, candidate.unprofiled])
+        rows.append([candidate.name + _variant(timing), *figures, "; ".join(remarks)])
     return rows if timed else [[*row[:3], row[-1]] for row in rows]
 
 

@@ -1,6 +1,7 @@
 """The first stage, which needs no GPU: each change alone, then the gains together."""
 
 import logging
+import math
 import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
@@ -30,7 +31,7 @@ class Shortlist:
     def explore(self, deadline: float) -> None:
         """Predicts what the journal lacks. The untuned program is exempt from the deadline."""
         journal, untuned = self.journal, self.journal.untuned
-        self._predict([untuned], deadline=None)
+        self._predict([untuned], math.inf, math.inf)
         if not untuned.predicted:
             reason, untuned.dropped = untuned.dropped, ""
             journal.save()
@@ -43,28 +44,31 @@ class Shortlist:
         if fixed := [change.label for change in possible if change not in changes]:
             log.info(f"Not tried, as your own keys and flags settle them: {'; '.join(fixed)}.")
         singles = [journal.candidate([change]) for change in changes]
-        self._predict(singles, deadline - (1 - _SHARE_FOR_SINGLES) * (deadline - time.time()))
+        last_start = deadline - (1 - _SHARE_FOR_SINGLES) * (deadline - time.time())
+        self._predict(singles, last_start, deadline)
         gains = self._gains(singles)
         piles = [journal.candidate(gains[:count]) for count in range(len(gains), 1, -1)]
-        self._predict(piles + singles, deadline)
+        self._predict(piles + singles, deadline, deadline)
 
     def _gains(self, singles: list[Candidate]) -> list[Change]:
         """The best change on each dimension that has a good one, the largest gain first."""
         untuned, best = self.journal.untuned, dict[str, Change]()
-        bar = untuned.predicted_ms * (1 - LEAST_GAIN) if self._fits(untuned) else float("inf")
+        fits = untuned.fits(self.subject.budget)
+        bar = untuned.predicted_ms * (1 - LEAST_GAIN) if fits else math.inf
         for single in sorted(singles, key=lambda each: each.predicted_ms):
             if not single.dropped and single.predicted_ms < bar:
                 best.setdefault(single.changes[0].dimension, single.changes[0])
         return list(best.values())
 
-    def _predict(self, candidates: list[Candidate], deadline: float | None) -> None:
+    def _predict(self, candidates: list[Candidate], last_start: float, deadline: float) -> None:
         def work(candidate: Candidate) -> None:
-            if (seconds := deadline and deadline - time.time()) is not None and seconds <= 0:
+            if (now := time.time()) >= last_start:
                 raise TimeoutError
+            seconds = deadline - now if deadline < math.inf else None
             candidate.predicted = predictor.predict_apart(self.subject, candidate, seconds)
 
         new = [each for each in candidates if not (each.predicted or each.dropped)]
-        if new and (deadline is None or deadline > time.time()):
+        if new and time.time() < last_start:
             log.info(
                 f"Compiling {len(new)} with no GPU, {min(self.workers, len(new))} at a time..."
             )
@@ -98,15 +102,12 @@ class Shortlist:
                 continue
             if twin is not candidate:
                 candidate.dropped = f"the same program as {twin.name}"
-            elif not self._fits(candidate):
+            elif not candidate.fits(self.subject.budget):
                 candidate.dropped = f"over the budget of {self.subject.budget / GIB:.3g} GiB"
         self.journal.save()
 
-    def _fits(self, candidate: Candidate) -> bool:
-        return bool(candidate.predicted and candidate.predicted.needed_bytes <= self.subject.budget)
 
-
-def finalists(journal: Journal, count: int) -> list[Candidate]:
+def finalists(journal: Journal, count: int, budget: float) -> list[Candidate]:
     """The untuned program, and `count` that the model cannot tell from the best.
 
     The best comes first, and then one of each family, so that no one error of the model fills the
@@ -115,7 +116,9 @@ def finalists(journal: Journal, count: int) -> list[Candidate]:
     untuned, *others = journal.candidates
     alive = [each for each in others if each.predicted and not each.dropped]
     ranked = sorted(alive, key=lambda each: each.predicted_ms)
-    near = [e for e in ranked if e.predicted_ms <= ranked[0].predicted_ms * (1 + _MODEL_ERROR)]
+    runnable = [each for each in (untuned, *alive) if each.fits(budget) and not each.dropped]
+    best_ms = min((each.predicted_ms for each in runnable), default=math.inf)
+    near = [each for each in ranked if each.predicted_ms <= best_ms * (1 + _MODEL_ERROR)]
     families: dict[str, Candidate] = {}
     for each in near:
         if len(each.changes) == 1:

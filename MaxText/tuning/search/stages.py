@@ -3,6 +3,7 @@
 import logging
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from etils import epath
 
@@ -41,9 +42,9 @@ class Limits:
 def search_on_predictions(subject: Subject, limits: Limits) -> None:
     folder, journal = _open(subject)
     Shortlist(subject, journal, limits.jobs).explore(limits.deadline())
-    untuned, predicted = journal.untuned, journal.untuned.predicted
-    fits = bool(predicted and predicted.needed_bytes <= subject.budget)
-    rivals = [each for each in finalists(journal, 1) if each is not untuned]
+    untuned = journal.untuned
+    fits = untuned.fits(subject.budget)
+    rivals = [each for each in finalists(journal, 1, subject.budget) if each is not untuned]
     if fits:
         bar = untuned.predicted_ms * (1 - LEAST_GAIN)
         rivals = [each for each in rivals if each.predicted_ms < bar] or [untuned]
@@ -69,11 +70,12 @@ def search_on_devices(
     workshop = Workshop(
         subject, backend, attempts, data.max_segments, limits.jobs, limits.deadline()
     )
-    if not (plain := workshop.plain(finalists(journal, limits.finalists))):
-        journal.save()
+    if not (plain := workshop.plain(finalists(journal, limits.finalists, subject.budget))):
+        table = _table(journal)
+        journal.forgive()  # all of them may have failed for one cause, such as a busy GPU
         raise UserError(
-            f"{_table(journal)}\nNo finalist can run. `plan` lists changes that fit in memory; "
-            f"to try these again, remove {folder}."
+            f"{table}\nNo finalist can run. Repeat the command to try them again. If they lack "
+            "memory, `plan` lists changes that fit."
         )
     trainer = timing_trainer(subject.job, data, folder)
     final = Final(workshop, Pgle(trainer, backend, subject.flags))
@@ -104,8 +106,13 @@ def _predict_for_all(
     subject: Subject, limits: Limits, backend: Backend, crash: str
 ) -> tuple[epath.Path, Journal]:
     """Process 0 predicts and keeps the journal. The others get a copy, or its error."""
+
+    def announce(news: object) -> Any:
+        backend.meet("predicted")
+        return backend.share(news)[0]
+
     if not backend.leader:
-        if "error" in (news := backend.share(None)[0]):
+        if "error" in (news := announce(None)):
             raise UserError(f"Process 0 has stopped: {news['error']}")
         return search_folder(subject), Journal.model_validate(news)
     try:
@@ -116,9 +123,9 @@ def _predict_for_all(
             candidate.timings, candidate.remark = [], ""  # only times of one race compare
         Shortlist(subject, journal, limits.jobs).explore(limits.deadline(_SHARE_FOR_PREDICTING))
     except (UserError, RunError) as error:
-        backend.share({"error": str(error)})
+        announce({"error": str(error)})
         raise
-    backend.share(journal.model_dump(mode="json"))
+    announce(journal.model_dump(mode="json"))
     return folder, journal
 
 

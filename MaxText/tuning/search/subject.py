@@ -1,5 +1,6 @@
 """The job that is being tuned, and what each candidate makes of it."""
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,11 +11,15 @@ from MaxText.config.load import with_keys
 from MaxText.runtime.flag_history import identity
 from MaxText.runtime.flag_presets import load_preset
 from MaxText.runtime.flags import Flags, resolve_flags
+from MaxText.runtime.wire import load_cluster
 from MaxText.training.job import Job, make_job
 from MaxText.tuning.budget import memory_budget, modelled_gpu
 from MaxText.tuning.folder import Source, program_facts
 from MaxText.tuning.overrides import stated_keys
+from MaxText.tuning.plan.request import planned_attention
 from MaxText.tuning.search.candidate import Candidate
+
+FIGURES = "the digest of the GPU and cluster files"
 
 
 @dataclass(frozen=True)
@@ -52,10 +57,13 @@ class Subject:
     @cached_property
     def facts(self) -> dict[str, Any]:
         """A search can go on from another only if these are the same."""
-        config = self.job.config
+        config, gpu = self.job.config, modelled_gpu(self.job)
+        figures = repr((gpu, load_cluster(config.cluster.cluster)))
         return program_facts(self.job, self.flags) | {
-            "device": modelled_gpu(self.job).name,
+            "device": gpu.name,
             "cluster": config.cluster.cluster,
+            FIGURES: hashlib.sha256(figures.encode()).hexdigest()[:8],
+            "attention": planned_attention(config.compute.attention),
             "memory_budget_gib": config.compiler.memory_budget_gib,
             "scheduler_max_moves": config.compiler.scheduler_max_moves,
             "scheduler": config.compiler.scheduler,

@@ -20,6 +20,8 @@ from MaxText.tuning.search.subject import Subject
 
 log = logging.getLogger(__name__)
 
+_REFUSED = "refused: "
+
 
 @dataclass
 class Workshop:
@@ -47,13 +49,15 @@ class Workshop:
 
         entrants = []
         for group in candidates[:1], candidates[1:]:
-            # Each needs this compile and another.
-            for candidate, result in self._compile(group, compile_plain, batches_needed=2):
+            for candidate, result in self._compile(group, compile_plain, profiled=False):
                 if isinstance(result, Program):
                     entrants.append(Entrant(candidate, Timing(profiled=False), result))
-                else:
+                    continue
+                log.warning(f"{candidate.name}: {result}")
+                if result.startswith(_REFUSED):
                     candidate.dropped = result
-                    log.warning(f"{candidate.name}: {result}")
+                else:
+                    self.attempts.journal.drop(candidate, result)
         return entrants
 
     def with_profiles(self, candidates: list[Candidate]) -> list[Entrant]:
@@ -65,7 +69,7 @@ class Workshop:
             return program
 
         entrants = []
-        for candidate, result in self._compile(candidates, recompile, batches_needed=1):
+        for candidate, result in self._compile(candidates, recompile, profiled=True):
             if isinstance(result, Program):
                 entrants.append(Entrant(candidate, Timing(profiled=True), result))
             else:
@@ -77,12 +81,14 @@ class Workshop:
         self,
         candidates: list[Candidate],
         compile_one: Callable[[Candidate], Program],
-        batches_needed: int,
+        *,
+        profiled: bool,
     ) -> Iterator[tuple[Candidate, Program | str]]:
         """Each that there is time for, with its program or the reason why it has none."""
         # Processes share out the autotuning of a program, so they must reach each together.
         in_turn = self.attempts.journal.one_at_a_time or not self.backend.alone
         width = 1 if in_turn else self.threads
+        batches_needed = 1 if profiled else 2  # a plain program is compiled again later
         for start in range(0, len(candidates), width):
             batch = candidates[start : start + width]
             if self._batch_seconds and self.seconds_left() < batches_needed * self._batch_seconds:
@@ -94,7 +100,7 @@ class Workshop:
                     continue
             log.info(f"On the devices: {'; '.join(each.name for each in batch)}")
             began = time.monotonic()
-            with self.attempts.compiling(batch):
+            with self.attempts.compiling(batch, profiled=profiled):
                 with ThreadPoolExecutor(width) as pool:
                     futures = [pool.submit(compile_one, each) for each in batch]
                 # The attempt lasts until every process is known to have come through it.
@@ -104,6 +110,6 @@ class Workshop:
                 if errors := list(filter(None, self.backend.share(error and gist(error)))):
                     yield candidate, f"failed to compile: {errors[0]}"
                 elif reason := objection(future.result(), self.subject.budget, self.backend):
-                    yield candidate, f"refused: {gist(reason)}"
+                    yield candidate, _REFUSED + gist(reason)
                 else:
                     yield candidate, future.result()
