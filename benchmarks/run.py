@@ -9,9 +9,12 @@ docs/benchmarks.md has the method and the current figures.
 import argparse
 import json
 import math
+import shutil
 import statistics
 import subprocess
 import sys
+from collections.abc import Iterable, Iterator
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,6 +30,11 @@ class Candidate(NamedTuple):
     keys: str = ""
 
 
+class Failed(Exception):
+    """A candidate has no times. The others still run, and are reported."""
+
+
+_NEEDS = {UPSTREAM: "maxtext", PYTORCH: "torch"}
 _REHEARSED = {
     "ours": Candidate(OURS),
     "no-overlap": Candidate(OURS, "overlap=none"),
@@ -70,19 +78,37 @@ def measure(workload: Workload, candidate: Candidate, log: Path, extra: list[str
     with log.open("w") as output:
         arguments = [sys.executable, *command(workload, candidate, metrics, extra)]
         if subprocess.run(arguments, stdout=output, stderr=subprocess.STDOUT).returncode:
-            sys.exit(f"It failed. The end of {log}:\n{log.read_text()[-2000:]}")
+            raise Failed(f"It failed. The end of {log}:\n{log.read_text()[-2000:]}")
     steps = [json.loads(line) for line in metrics.read_text().splitlines()]
     # Constant data draws less power. Our rehearsals log no loss, and stop by themselves.
     if not all(math.isfinite(step.get("learning/loss", 0)) for step in steps):
-        sys.exit(f"The loss in {metrics} is not finite, so its times mean nothing.")
+        raise Failed(f"The loss in {metrics} is not finite, so its times mean nothing.")
+    if len(steps) <= workload.warm_up:
+        raise Failed(f"{metrics} has no step after the {workload.warm_up} that warm up.")
     return steps[workload.warm_up :]
 
 
 def table_row(candidate: str, steps: list[dict]) -> str:
+    if not steps:
+        return f"| {candidate} | failed | | |"
     times = [step["perf/step_time_seconds"] * 1000 for step in steps]
     peak = steps[-1].get("perf/peak_memory_gib")
     cells = f"{statistics.median(times):.1f} | {min(times):.1f}-{max(times):.1f}"
     return f"| {candidate} | {cells} | {f'{peak:.1f}' if peak else ''} |"
+
+
+def mistakes_in(
+    workload: Workload, candidates: dict[str, Candidate], names: Iterable[str], keys: dict[str, str]
+) -> Iterator[str]:
+    for name in names:
+        if name not in candidates:
+            yield f"{name}: the candidates are {', '.join(candidates)}"
+        elif (package := _NEEDS.get(candidates[name].script)) and not find_spec(package):
+            yield f"{name} needs `pip install {package}`. Or choose the others with --only."
+    if not keys["steps"].isdecimal() or int(keys["steps"]) <= workload.warm_up:
+        yield f"steps={keys['steps']} leaves none to time, as {workload.warm_up} warm up."
+    if not shutil.which("nvidia-smi"):
+        yield "There is no GPU here: nvidia-smi is missing."
 
 
 def main() -> None:
@@ -97,24 +123,32 @@ def main() -> None:
     options = parser.parse_intermixed_args()
     workload, candidates = WORKLOADS[options.workload], CANDIDATES[options.workload]
     timed: dict[str, list[dict]] = {name: [] for name in options.only or candidates}
-    if unknown := timed.keys() - candidates.keys():
-        parser.error(f"{', '.join(unknown)}: the candidates are {', '.join(candidates)}")
+    keys = dict(
+        word.split("=", 1) for word in workload.arguments()[1:] + options.keys if "=" in word
+    )
+    if mistakes := list(mistakes_in(workload, candidates, timed, keys)):
+        parser.error("\n".join(mistakes))
+    card = subprocess.check_output(["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"])
 
     options.output.mkdir(parents=True, exist_ok=True)
+    failed = False
     for turn in range(options.rounds):
         for candidate, steps in timed.items():
             log = options.output / f"{options.workload}-{candidate}-{turn}.log"
             print(f"Running {candidate}, with its log in {log}", file=sys.stderr)
-            steps += measure(workload, candidates[candidate], log, options.keys)
+            try:
+                steps += measure(workload, candidates[candidate], log, options.keys)
+            except Failed as error:
+                failed = True
+                print(error, file=sys.stderr)
+            else:  # in case a time limit ends the rest
+                print(table_row(candidate, steps), file=sys.stderr)
 
-    card = subprocess.check_output(["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"])
-    rehearse = [
-        key for key in (*workload.arguments(), *options.keys) if key.startswith("rehearse=")
-    ]
-    kind = "rehearsed" if rehearse[-1:] == ["rehearse=true"] else "measured"
+    kind = "rehearsed" if keys.get("rehearse") == "true" else "measured"
     print(f"{options.workload}, {kind} on {card.decode().splitlines()[0]}\n")
     print("| Candidate | Median step, ms | Range, ms | Peak, GiB |\n|---|---|---|---|")
     print(*(table_row(*entry) for entry in timed.items()), sep="\n")
+    sys.exit(int(failed))
 
 
 if __name__ == "__main__":

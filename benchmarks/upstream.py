@@ -11,9 +11,12 @@ import runpy
 import sys
 from pathlib import Path
 
+import jax
+
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent))
 
 from MaxText.config.topology import Topology
+from MaxText.runtime.distributed import leave_cluster
 from MaxText.runtime.rehearsal import start_rehearsal
 from MaxText.runtime.transformer_engine import load_attention
 from MaxText.runtime.wire import load_cluster
@@ -60,12 +63,15 @@ def main(config: str, *settings: str) -> None:
     if keys["attention"] == "cudnn_flash_te":
         load_attention()
 
-    import jax
-
     jax.config.update("jax_enable_pgle", keys.pop("pgle", "") == "true")
     path = Path(package.origin).parent / "configs" / config
     sys.argv[1:] = [str(path), *(f"{key}={value}" for key, value in keys.items())]
-    runpy.run_module("maxtext.trainers.pre_train.train", run_name="__main__")
+    try:
+        runpy.run_module("maxtext.trainers.pre_train.train", run_name="__main__")
+    except SystemExit as end:
+        if end.code:
+            raise
+    leave_cluster(0)  # or a slow exit would abort a rehearsal that has finished
 
 
 if __name__ == "__main__":
