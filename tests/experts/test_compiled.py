@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from MaxText.analysis import work
+from MaxText.analysis.memory import MemoryEstimate
 from MaxText.analysis.places import phase, place
 from MaxText.tuning.compiler import StepCompiler
 from MaxText.tuning.narrow_matmuls import fp8_matmuls, widened_matmuls
@@ -20,8 +21,12 @@ DROPLESS = {"overlap": "none", "remat_policy": "full"}
 
 
 @functools.cache
+def program(**keys):
+    return StepCompiler(h100_job("1x8", **KEYS | keys), 1, default_flags()).compile()
+
+
 def compiled(**keys):
-    return StepCompiler(h100_job("1x8", **KEYS | keys), 1, default_flags()).compile().module
+    return program(**keys).module
 
 
 def exchanges_of_tokens(module):
@@ -71,6 +76,12 @@ def test_dropless_matmuls_are_grouped_and_priced_by_the_routed_tokens():
     for op in matmuls:
         assert "triton" in op.custom_call_target
         assert work.gemm_flops(op) == pytest.approx(2 * (2 * 8192) * 4096 * 14336, rel=0.01)
+
+
+@pytest.mark.parametrize("keys", [CAPPED, DROPLESS], ids=["capped", "dropless"])
+def test_the_memory_estimate_is_within_5_percent_of_the_compilers(keys):
+    estimate = MemoryEstimate(compiled(**keys)).peak
+    assert estimate == pytest.approx(program(**keys).peak_bytes, rel=0.05)
 
 
 def test_experts_multiply_in_fp8():

@@ -65,11 +65,14 @@ def reusable_operands(op: Instruction, index: Index) -> Iterator[Instruction]:
 
 
 def _flows_elementwise(parameter: Instruction, result: Instruction) -> bool:
-    reached = [parameter]
+    """One reduction may also read it on the way, as XLA's kernel does that before it writes."""
+    reached, reductions = [parameter], set()
     for op in reached:
         for user in op.users:
-            if user.opcode not in _ELEMENTWISE and user.opcode != "tuple":
+            if user.opcode == "reduce":
+                reductions.add(user)
+            elif user.opcode not in _ELEMENTWISE and user.opcode != "tuple":
                 return False
-            if user not in reached:
+            elif user not in reached:
                 reached.append(user)
-    return result in reached
+    return result in reached and len(reductions) <= 1
