@@ -89,7 +89,8 @@ class Adviser:
                 )
             return "a larger per_device_batch_size: their cost does not grow with the batch"
         if self._microbatched:
-            return "a larger overlap_slices, which shortens those that stay uncovered"
+            remedy = "a larger overlap_slices, which shortens those that stay uncovered"
+            return remedy + " (with capacity_factor, each needs a row)" * ("expert" in axes)
         remedy = (
             "overlap=microbatch, so that each slice of the batch hides behind another's matmuls"
         )

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from MaxText.config.layers import Layer
 from MaxText.config.schema import Config, DataConfig, RematConfig
+from MaxText.config.upstream import meaning
 
 
 def contradictions(config: Config, settings: Layer) -> Iterator[str]:
@@ -66,6 +67,11 @@ def _expert_contradictions(config: Config, settings: Layer) -> Iterator[str]:
     model, factor = config.model, config.compute.capacity_factor
     if factor != -1 and not factor > 0:
         yield f"{settings['capacity_factor']} must be above 0, or -1 to drop no tokens."
+    if factor > 0 and (sparse := settings.get("sparse_matmul")) and meaning(sparse.value) == 1:
+        yield (
+            f"{settings['capacity_factor']} drops tokens, and in MaxText {sparse} drops none. "
+            "Use sparse_matmul=false, or capacity_factor=-1."
+        )
     if model.has_experts and model.num_experts_per_tok > model.num_experts:
         yield (
             f"{settings['num_experts_per_tok']} is more than there are: {settings['num_experts']}."

@@ -89,6 +89,8 @@ refused:
       base_moe_mlp_dim shared_experts first_num_*_layers interleave_moe_layer_step=1
       moe_expert_input_dim moe_router_input_dim moe_use_megatron_seq_aux_loss use_random_routing
       routed_scaling_factor=1 routed_score_func routed_bias n_routing_groups topk_routing_group
+  - remedy: Tokens are dropped by capacity_factor alone.
+    keys: ragged_buffer_factor
   - remedy: The model is a Llama, or a Mixtral.
     keys: >
       decoder_block=llama2|mixtral mlp_activations=silu,linear dropout_rate mlp_bias

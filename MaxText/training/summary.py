@@ -24,7 +24,7 @@ def summary(start: Start, source: Source, eval_source: EvalSource | None, output
         )
     lines = {
         "model": f"{model.model_name}, {size} parameters in {model.base_num_decoder_layers} layers",
-        "experts": model.has_experts and _experts(config),
+        "experts": _experts(config) if model.has_experts else _idle_expert_keys(config),
         "devices": devices,
         "mesh": job.shape,
         "overlap": job.overlap,
@@ -58,10 +58,21 @@ def _experts(config: Config) -> str:
     choices, count = model.num_experts_per_tok, model.num_experts
     room = capacity(config.data.max_target_length, choices, count, factor)
     dropping = f"each takes {room} tokens of a row, and drops the rest"
+    lone = "With one choice its weight is always 1, so the router learns only to balance the load."
     return (
         f"{choices} of {count} for each token, {_abbreviated(parameter_count(model, active=True))} "
         f"parameters active; {dropping if factor > 0 else 'no token is dropped'}"
-    )
+    ) + f"\n{'':10}{lone}" * (choices == 1)
+
+
+def _idle_expert_keys(config: Config) -> str:
+    given = {
+        "num_experts_per_tok": config.model.num_experts_per_tok > 1,
+        "capacity_factor": config.compute.capacity_factor > 0,
+        "load_balance_loss_weight": config.optimizer.load_balance_loss_weight > 0,
+    }
+    idle = ", ".join(key for key in given if given[key])
+    return idle and f"none, so these have no effect: {idle}. Set num_experts."
 
 
 def _saves(config: Config, output: Output) -> str:

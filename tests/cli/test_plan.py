@@ -148,6 +148,18 @@ def test_a_change_that_does_not_compile_costs_that_offer_alone(predicted, monkey
     assert "remat_policy=full is not offered, as it does not compile: INTERNAL" in caplog.text
 
 
+def test_keeping_nothing_is_offered_beside_a_milder_policy(predicted, monkeypatch):
+    def compiled(request):
+        step_ms = 700 if request.job.config.remat.remat_policy == "full" else 800
+        return SimpleNamespace(fits=True, needed_gib=1, replay=SimpleNamespace(step_ms=step_ms))
+
+    monkeypatch.setattr(changes, "predict", compiled)
+    request = predicted.request.changed({"remat_policy": "minimal"})
+    over = replace(predicted, request=replace(request, budget_gib=predicted.needed_gib - 1))
+    offers = [change.keys for change in changes.changes_that_fit(over, float("inf"), 0)]
+    assert offers[0] == "remat_policy=full" and " ".join(offers).count("remat_policy=") == 2
+
+
 def test_compiled_changes_come_cheapest_first(predicted, monkeypatch):
     def compiled(request):
         step_ms = 900 if request.job.config.remat.remat_policy == "full" else 800

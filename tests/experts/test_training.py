@@ -1,5 +1,7 @@
 """Whole runs with experts, eight-bit experts, and what is refused."""
 
+from unittest import mock
+
 import jax
 import numpy as np
 import pytest
@@ -11,7 +13,9 @@ from MaxText.data.tokenizer import load_tokenizer
 from MaxText.errors import UserError
 from MaxText.training.loop import Trainer
 from MaxText.training.output import Output
+from MaxText.training.start import Start
 from MaxText.training.state import initial_state
+from MaxText.training.summary import summary
 from MaxText.training.throughput import flops_per_token, parameter_count
 from MaxText.tuning.first_program import first_program
 from tests.commands import command, metric, train
@@ -61,6 +65,22 @@ def test_a_run_logs_its_experts_and_leaves_weights_to_sample_from(tmp_path):
     assert len(command("generate", *arguments(**keys)).out.strip()) >= len("ab")
 
 
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [
+        ({"num_experts": 4}, "the router learns only to balance the load"),
+        ({"num_experts_per_tok": 2, "capacity_factor": 1}, "no effect: num_experts_per_tok, capa"),
+    ],
+)
+def test_the_summary_points_out_a_key_that_was_forgotten(tmp_path, keys, words):
+    def said(**keys):
+        output = Output(epath.Path(tmp_path), "")
+        return summary(Start(tiny_job(**keys)), mock.Mock(), None, output)
+
+    assert words in said(**keys)
+    assert words not in said() + said(num_experts=4, num_experts_per_tok=2)
+
+
 def test_flops_count_the_experts_that_a_token_chooses():
     model = load_config(["model_name=mixtral-8x7b"], {}).config.model
     assert parameter_count(model, active=True) == 12_879_925_248
@@ -75,6 +95,8 @@ def test_flops_count_the_experts_that_a_token_chooses():
         ({"num_experts": 1}, "num_experts=1 cannot be split"),
         ({"num_experts_per_tok": 5}, "num_experts_per_tok=5 .* more than there are"),
         ({"capacity_factor": 0}, "capacity_factor=0 .* above 0, or -1"),
+        ({"sparse_matmul": True}, "sparse_matmul=True .* drops none. Use sparse_matmul=false"),
+        ({"ragged_buffer_factor": 2}, "dropped by capacity_factor alone"),
         ({"capacity_factor": "inf"}, "capacity_factor"),
         ({"base_emb_dim": 33}, "base_emb_dim=33 .* fsdp and expert axes"),
         ({"capacity_factor": -1, "quantization": "fp8"}, "no eight-bit kernel"),

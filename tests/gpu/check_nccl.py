@@ -62,11 +62,13 @@ def finish(folder, name, processes):
     try:
         statuses = [process.wait(timeout=300) for process in processes]
     finally:
-        log = (folder / f"{name}.0.log").read_text()
-        print(f"--- {name}", re.sub("completed step.*\n", "", log), sep="\n")
+        logs = [(folder / f"{name}.{rank}.log").read_text() for rank in range(len(processes))]
+        for rank, (process, log) in enumerate(zip(processes, logs, strict=True)):
+            if rank == 0 or process.poll() != 0:
+                print(f"--- {name}, rank {rank}", re.sub("completed step.*\n", "", log), sep="\n")
     assert not any(statuses), statuses
     lines = (folder / f"{name}.jsonl").read_text().splitlines()
-    return log, [json.loads(line)["learning/loss"] for line in lines]
+    return logs[0], [json.loads(line)["learning/loss"] for line in lines]
 
 
 def check_run(log, losses, expected):

@@ -2,6 +2,7 @@
 
 import math
 import re
+from unittest import mock
 
 import pytest
 
@@ -44,6 +45,22 @@ def test_it_keeps_more_with_a_larger_budget_and_fits():
     (few, small), (every, large) = chosen(15), chosen(40)
     assert "context" in few and few < every == set(EVERYTHING)
     assert small <= 15 < large <= 40
+
+
+@needs_gpu_compiler
+def test_a_choice_that_fits_and_loses_its_overlap_gives_way_to_a_smaller_one(monkeypatch):
+    def step_ms(compiler, _):
+        remat = compiler.job.config.remat
+        return {0: 100, 5: 110}.get(sum(getattr(remat, key) == "device" for key in EVERYTHING), 90)
+
+    def compiler(job, _, flags):
+        return mock.Mock(job=job, budget=math.inf, compile=lambda: mock.Mock(needed_bytes=0))
+
+    monkeypatch.setattr("MaxText.tuning.first_program._step_ms", step_ms)
+    monkeypatch.setattr("MaxText.tuning.first_program.StepCompiler", compiler)
+    job = h100_job("1x2", model_name="llama3.2-1b", ici_tensor_parallelism=2, remat_policy="auto")
+    remat = first_program(job, 1, default_flags(), None).compiler.job.config.remat
+    assert 0 < sum(getattr(remat, key) == "device" for key in EVERYTHING) < len(EVERYTHING)
 
 
 def test_train_names_the_choice_and_the_losses_are_the_same(tmp_path):

@@ -17,6 +17,7 @@ from MaxText.model.remat import POLICIES, Kept, layer_cycle
 from MaxText.parallel.mesh import DATA, EXPERT, FSDP, TENSOR
 from MaxText.training.job import Job
 from MaxText.tuning.compiler import COMPILE_ERRORS
+from MaxText.tuning.overrides import spelled
 from MaxText.tuning.plan.prediction import Prediction, predict
 from MaxText.tuning.plan.request import Request
 
@@ -55,7 +56,7 @@ def changes_that_fit(over: Prediction, deadline: float, compile_seconds: float) 
             guess = _needed_gib(over, step)
             if guess > over.request.budget_gib or not (request := _valid(over.request, step)):
                 continue
-            keys = " ".join(f"{key}={value}" for key, value in step.keys.items())
+            keys = spelled(step.keys)
             gpus = request.job.topology.devices
             if time.monotonic() + compile_seconds > deadline:
                 yield Change(keys, guess, gpus, step_ms=None)
@@ -70,8 +71,13 @@ def changes_that_fit(over: Prediction, deadline: float, compile_seconds: float) 
                 return
 
     job = over.request.job
-    free = [[*ladder(job)] for ladder in (_scanning, _sharding, _recomputing, _accumulating)]
+    recomputing = [*_recomputing(job)]
+    free = [[*_scanning(job)], [*_sharding(job)], recomputing, [*_accumulating(job)]]
     found = [*chain.from_iterable(map(first_that_fits, free))]
+    # A policy that only just fits leaves no room to overlap, so keeping nothing can be faster.
+    milder = {spelled(step.keys) for step in recomputing[:-1]}
+    if any(change.keys in milder for change in found):
+        found += [change for change in first_that_fits(recomputing[-1:]) if change.step_ms]
     hosts = [*_more_hosts(job)]
     if not found:
         together = _piled_up(free)
