@@ -77,7 +77,7 @@ def changes_that_fit(over: Prediction, deadline: float, compile_seconds: float) 
     # A policy that only just fits leaves no room to overlap, so keeping nothing can be faster.
     milder = {spelled(step.keys) for step in recomputing[:-1]}
     if any(change.keys in milder for change in found):
-        found += [change for change in first_that_fits(recomputing[-1:]) if change.step_ms]
+        found += first_that_fits(recomputing[-1:])
     hosts = [*_more_hosts(job)]
     if not found:
         together = _piled_up(free)

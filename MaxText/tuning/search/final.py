@@ -53,7 +53,6 @@ class Final:
         known = Profile.from_text(candidate.profile) if candidate.profile else None
         fits = bool(known and known.fingerprint == entrant.program.fingerprint)
         if not all(self.pgle.backend.share(fits)):
-            log.info(f"Profiling {candidate.name}")
             known = self.trace(entrant)
             candidate.profile = known.to_text() if known else ""
         return known
@@ -61,6 +60,7 @@ class Final:
     def trace(self, entrant: Entrant, destination: epath.Path | None = None) -> Profile | None:
         if entrant.candidate.unprofiled:
             return None
+        log.info(f"Tracing {entrant.name}")
         with self._running(entrant.candidate, "being traced"):
             self.pgle.trainer.run([entrant.program])
             try:
