@@ -5,16 +5,14 @@ from dataclasses import dataclass
 
 from MaxText.config.schema import ModelConfig
 from MaxText.runtime.flags import Flags
-from MaxText.runtime.wire import load_cluster
 from MaxText.training.job import Job
 from MaxText.training.program import Program
 from MaxText.tuning import remat_search
 from MaxText.tuning.budget import modelled_gpu
 from MaxText.tuning.compiler import StepCompiler
-from MaxText.tuning.costs import Costs
 from MaxText.tuning.folder import Tuning, program_facts
+from MaxText.tuning.modelled import step_costs, step_replay
 from MaxText.tuning.profile import Coverage
-from MaxText.tuning.replay import MULTI_STREAMING, replay
 
 log = logging.getLogger(__name__)
 
@@ -72,13 +70,14 @@ def _announce(tuning: Tuning, program: Program, job: Job) -> None:
 
 def _keep_what_fits(nothing_kept: StepCompiler, max_segments: int) -> tuple[StepCompiler, Program]:
     job, budget, smallest = nothing_kept.job, nothing_kept.budget, nothing_kept.compile()
+    bar_ms = _step_ms(nothing_kept, smallest) if job.platform == "gpu" else None
     for keys in remat_search.choices(job, modelled_gpu(job), room=budget - smallest.needed_bytes):
         compiler = StepCompiler(remat_search.keeping(job, keys), max_segments, nothing_kept.flags)
         if (program := compiler.compile()).needed_bytes > budget:
             continue
         same = " ".join(f"{key}=device" for key in keys)
         # Near the budget, the schedule pass pays for what is kept with overlap.
-        if job.platform == "gpu" and _step_ms(compiler, program) > _step_ms(nothing_kept, smallest):
+        if bar_ms is not None and _step_ms(compiler, program) > bar_ms:
             log.info(f"remat_policy=auto: {same} fits, but is predicted to be slower than full.")
             continue
         log.info(f"remat_policy=auto chose: remat_policy=custom {same}")
@@ -89,7 +88,4 @@ def _keep_what_fits(nothing_kept: StepCompiler, max_segments: int) -> tuple[Step
 
 def _step_ms(compiler: StepCompiler, program: Program) -> float:
     job, module = compiler.job, program.module
-    cluster, ranks = load_cluster(job.config.cluster.cluster), job.mesh.device_ids.ravel().tolist()
-    costs = Costs(module, modelled_gpu(job), cluster, job.topology, ranks)
-    per_axis = compiler.flags.effective.get(MULTI_STREAMING) == "true"
-    return replay(module, costs, job.mesh.shape, stream_per_axis=per_axis).step_ms
+    return step_replay(job, compiler.flags, module, step_costs(job, module)).step_ms

@@ -10,10 +10,11 @@ from MaxText.training.program import Program
 from MaxText.tuning.costs import Costs
 from MaxText.tuning.first_program import first_program
 from MaxText.tuning.folder import program_facts
+from MaxText.tuning.modelled import step_costs, step_replay
 from MaxText.tuning.plan.matching import matched_costs
 from MaxText.tuning.plan.request import Request, planned_segments
 from MaxText.tuning.profile import Profile, costed_ops, free_ops
-from MaxText.tuning.replay import MULTI_STREAMING, Replay, replay
+from MaxText.tuning.replay import Replay
 
 _MAX_BARS = 100_000
 
@@ -43,20 +44,12 @@ class Prediction:
 
     @cached_property
     def costs(self) -> Costs:
-        request, job = self.request, self.request.job
-        ranks = [device.id for device in job.mesh.devices.flat]
-        module = self.program.module
-        return Costs(module, request.gpu, request.cluster, job.topology, ranks, self.measured)
+        return step_costs(self.request.job, self.program.module, self.measured)
 
     @cached_property
     def replay(self) -> Replay:
-        return replay(
-            self.program.module,
-            self.costs,
-            self.request.job.mesh.shape,
-            stream_per_axis=self.request.flags.effective.get(MULTI_STREAMING) == "true",
-            max_bars=_MAX_BARS,
-        )
+        request = self.request
+        return step_replay(request.job, request.flags, self.program.module, self.costs, _MAX_BARS)
 
     @property
     def tokens_per_second(self) -> float:
