@@ -12,6 +12,7 @@ from MaxText.cli.plan import main
 from MaxText.errors import UserError
 from MaxText.training.throughput import parameter_count
 from MaxText.tuning.folder import write_tuning
+from MaxText.tuning.overrides import spelled
 from MaxText.tuning.plan import changes, prediction
 from MaxText.tuning.plan.request import read_request
 from MaxText.tuning.profile import Profile, costed_ops
@@ -29,6 +30,7 @@ COMMAND = [
     "per_device_batch_size=2",
     "max_target_length=4096",
     "remat_policy=save_qkv_proj",
+    "grad_dtype=bfloat16",
     "overlap=none",
     "attention=cudnn_flash_te",
 ]
@@ -111,9 +113,22 @@ def test_with_no_time_to_compile_changes_are_from_arithmetic(plan, predicted):
     assert not result["fits"]
     assert [(change["keys"], change["step_ms"]) for change in result["changes"]] == [
         ("remat_policy=full", None),
-        ("per_device_batch_size=1 gradient_accumulation_steps=2", None),
+        ("per_device_batch_size=0.5 gradient_accumulation_steps=4", None),
     ]
     assert all(change["needed_gib"] <= budget for change in result["changes"])
+
+
+def test_accumulating_costs_one_sum_of_the_gradients_and_arithmetic_counts_it(predicted):
+    request = predicted.request.changed({"grad_dtype": "float32"})
+    halved = {"per_device_batch_size": 1, "gradient_accumulation_steps": 2}
+    compiled = prediction.predict(request.changed(halved))
+    weights = parameter_count(request.job.config.model) / 4 / GIB
+    assert compiled.breakdown.gib["gradients"] == pytest.approx(4 * weights, rel=0.01)
+
+    roomy = replace(predicted, request=replace(request, budget_gib=71))
+    guesses = {change.keys: change.needed_gib for change in changes.changes_that_fit(roomy, 0, 0)}
+    assert guesses[spelled(halved)] == pytest.approx(compiled.needed_gib, rel=0.05)
+    assert guesses[spelled(halved)] > predicted.needed_gib
 
 
 def test_when_the_state_is_too_large_it_takes_more_hosts(plan):
@@ -144,7 +159,7 @@ def test_a_change_that_does_not_compile_costs_that_offer_alone(predicted, monkey
     monkeypatch.setattr(changes, "predict", compiled)
     tight = replace(predicted.request, budget_gib=predicted.needed_gib - 1)
     [change] = changes.changes_that_fit(replace(predicted, request=tight), float("inf"), 0)
-    assert "gradient_accumulation_steps=2" in change.keys
+    assert "gradient_accumulation_steps=4" in change.keys
     assert "remat_policy=full is not offered, as it does not compile: INTERNAL" in caplog.text
 
 

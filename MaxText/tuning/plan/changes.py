@@ -10,12 +10,16 @@ from dataclasses import dataclass, replace
 from itertools import chain
 from typing import NamedTuple
 
+import jax.numpy as jnp
+
 from MaxText.config.schema import RematConfig
 from MaxText.config.topology import Topology
 from MaxText.errors import UserError, gist
 from MaxText.model.remat import POLICIES, Kept, layer_cycle
 from MaxText.parallel.mesh import DATA, EXPERT, FSDP, TENSOR
 from MaxText.training.job import Job
+from MaxText.training.throughput import parameter_count
+from MaxText.tuning.budget import GIB
 from MaxText.tuning.compiler import COMPILE_ERRORS
 from MaxText.tuning.overrides import spelled
 from MaxText.tuning.plan.prediction import Prediction, predict
@@ -24,6 +28,7 @@ from MaxText.tuning.plan.request import Request
 log = logging.getLogger(__name__)
 
 _MORE_HOSTS = (2, 4, 8, 16, 32, 64)
+_PASSES = "gradient_accumulation_steps"
 
 
 @dataclass(frozen=True)
@@ -92,7 +97,17 @@ def _needed_gib(over: Prediction, step: _Step) -> float:
     gib = over.breakdown.gib
     state = gib["parameters"] + gib["optimizer_state"] + gib["gradients"]
     transient = over.needed_gib - state - gib["saved_activations"]
+    if _PASSES in step.keys:
+        state += _new_sum_gib(over.request.job)
     return state * step.state + gib["saved_activations"] * step.saved + transient * step.transient
+
+
+def _new_sum_gib(job: Job) -> float:
+    """The sum of the gradients, which a job holds on each device once it accumulates."""
+    if job.config.data.gradient_accumulation_steps > 1:
+        return 0
+    share = parameter_count(job.config.model) * job.shape[DATA] / job.topology.devices
+    return share * jnp.dtype(job.config.compute.grad_dtype).itemsize / GIB
 
 
 def _valid(request: Request, step: _Step) -> Request | None:
@@ -170,9 +185,10 @@ def _accumulating(job: Job) -> Iterator[_Step]:
         if rows % parts == 0:
             keys = {
                 "per_device_batch_size": f"{rows / parts / job.shape[TENSOR]:g}",
-                "gradient_accumulation_steps": data.gradient_accumulation_steps * parts,
+                _PASSES: data.gradient_accumulation_steps * parts,
             }
-            yield _Step(keys, saved=1 / parts, transient=1 / parts)
+            # Some temporaries shrink with the batch, and others are the size of weights.
+            yield _Step(keys, saved=1 / parts, transient=parts**-0.5)
 
 
 def _more_hosts(job: Job) -> Iterator[_Step]:
