@@ -15,6 +15,8 @@ from MaxText.model.llama import Llama
 from MaxText.parallel.weights import Amax, map_weights
 from MaxText.training.optimizer import TrainState
 
+_ROUNDING = 0x8000  # half of a bfloat16's last place
+
 
 class RunningState(NamedTuple):
     """A TrainState as the step takes it."""
@@ -28,16 +30,17 @@ class RunningState(NamedTuple):
 
 @jax.jit
 def _split(weight: jax.Array) -> tuple[jax.Array, jax.Array]:
-    bits = lax.bitcast_convert_type(weight, jnp.int32)
-    # Where this rounds up, the low half is negative as an int16, and `_join` takes it off again.
-    nearest = ((bits + 0x8000) >> 16).astype(jnp.int16)
-    return lax.bitcast_convert_type(nearest, jnp.bfloat16), bits.astype(jnp.int16)
+    # Both halves are cut from the sum. Given a float's own low bits to store, CUDA 13.0's ptxas
+    # converts its value to an integer instead, and small updates are lost.
+    bits = lax.bitcast_convert_type(weight, jnp.uint32) + _ROUNDING
+    nearest = (bits >> 16).astype(jnp.uint16)
+    return lax.bitcast_convert_type(nearest, jnp.bfloat16), bits.astype(jnp.uint16)
 
 
 @jax.jit
 def _join(high: jax.Array, low: jax.Array) -> jax.Array:
-    bits = (lax.bitcast_convert_type(high, jnp.int16).astype(jnp.int32) << 16) + low
-    return lax.bitcast_convert_type(bits, jnp.float32)
+    bits = lax.bitcast_convert_type(high, jnp.uint16).astype(jnp.uint32) << 16 | low
+    return lax.bitcast_convert_type(bits - _ROUNDING, jnp.float32)
 
 
 def split(state: TrainState, compute: ComputeConfig, *, consume: bool = False) -> RunningState:

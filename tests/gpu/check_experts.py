@@ -1,6 +1,6 @@
 """On one GPU: the grouped matmul matches a loop over groups. Then two processes train with EP2 over
 real NCCL, where `remat_policy=full` must leave memory flat and the losses as they are without it,
-and as in one process that exchanges nothing.
+and as on one CPU in float32, which shares no kernel or compiler with them.
 """
 
 import os
@@ -34,7 +34,7 @@ RUNS = {
     # With room for all, so that cuBLAS checks our kernels.
     "capped": "remat_policy=full capacity_factor=2 steps=30",
 }
-ALONE = "ici_expert_parallelism=1 per_device_batch_size=4 remat_policy=none"
+ALONE = "hardware=cpu dtype=float32 ici_expert_parallelism=1 per_device_batch_size=4"
 
 
 def check_grouped_matmul(width=4096, hidden=14336):
@@ -67,19 +67,22 @@ def check_grouped_matmul(width=4096, hidden=14336):
 
 def check_training(folder):
     runs = {name: start(folder, name, 2, f"{EP2} {keys}", __file__) for name, keys in RUNS.items()}
-    runs["alone"] = start(folder, "alone", 1, f"{EP2} {ALONE}", __file__)
+    runs["alone"] = start(folder, "alone", 1, f"{EP2} {ALONE}")
     try:
         results = {name: finish(folder, name, processes) for name, processes in runs.items()}
     finally:
         for process in (process for processes in runs.values() for process in processes):
             process.kill()
-    _, expected = results["alone"]
+    _, expected = results.pop("alone")
     readings = []
     for name, (log, losses) in results.items():
         arrays, sizes = np.array(re.findall(r"in use: (\d+) arrays, (\d+) bytes", log), int).T
         worst = np.abs(np.subtract(losses, expected[: len(losses)])).max() / losses[0]
         print(f"{name}: loss {losses[0]:.3f} -> {losses[-1]:.3f}, off by {worst:.2%} of the first")
         readings.append((name, worst, arrays, sizes))
+    apart = np.abs(np.subtract(results["full"][1], results["none"][1])).max() / expected[0]
+    print(f"with and without recomputation, they are {apart:.2%} apart")
+    assert apart < 0.005
     assert expected[-1] < 0.75 * expected[0]
     for name, worst, arrays, sizes in readings:
         assert worst < 0.01, name  # without the backward exchanges, 30 steps are 1.7% off

@@ -1,5 +1,7 @@
 """Holding float32 matrices as two halves loses no bit, and changes no result."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +11,7 @@ from MaxText.data.sources import open_source
 from MaxText.training import halves, step
 from MaxText.training.feed import Feed
 from MaxText.training.state import initial_state
-from tests.support import tiny_job
+from tests.support import h100_job, needs_gpu_compiler, tiny_job
 
 
 def bits(array):
@@ -28,6 +30,21 @@ def test_the_high_half_is_the_nearest_bfloat16():
     values = np.append(values[bits(values) & 0xFFFF != 0x8000], np.float32([0, np.inf, -np.inf]))
     np.testing.assert_array_equal(bits(halves._split(values)[0]), bits(values.astype(jnp.bfloat16)))
     assert np.isnan(halves._split(np.float32([np.nan, -np.nan]))[0]).all()
+
+
+@needs_gpu_compiler
+def test_no_kernel_stores_a_half_straight_from_a_float(tmp_path):
+    """CUDA 13.0's ptxas would store the float's value as an integer, which for a weight is 0."""
+    device = jax.sharding.SingleDeviceSharding(h100_job("1x1").mesh.devices.item())
+    weights = jax.ShapeDtypeStruct((127,), "float32", sharding=device)  # stored one at a time
+    update = jax.jit(lambda weight, change: halves._split(weight - change))
+    dump = {"xla_dump_to": str(tmp_path), "xla_dump_emitter_re": "ptx"}
+    update.lower(weights, weights).compile(dump | {"xla_backend_optimization_level": 3})
+    [code] = (file.read_text() for file in tmp_path.glob("*.ptx"))
+    halves_stored = re.findall(r"st\.global\.b16\s+\[.*\], (%\w+);", code)
+    floats = re.findall(r"\.f32\s+(%\w+),", code)
+    assert len(halves_stored) == 2 and floats
+    assert not set(halves_stored) & set(floats)
 
 
 @pytest.mark.parametrize(
