@@ -49,7 +49,9 @@ def update(
     )
     new = jax.tree.map(lambda x, old: x.astype(old.dtype), TrainState(model, adam), state)
     # Adding zero makes the norm read what the update reads, so that XLA does both in one kernel.
-    same = jax.tree.map(lambda w, a, b, c: w + 0 * a * b * c, model, old, adam.mu, adam.nu)
+    # A constant would become an array of zeros in memory, shared with any sum that starts from one.
+    zero = 0 * learning_rate
+    same = jax.tree.map(lambda w, a, b, c: w + zero * a * b * c, model, old, adam.mu, adam.nu)
     return new, (norm, norm * clip, global_norm(same))
 
 

@@ -111,9 +111,7 @@ def loss_and_gradients(
     if passes == 1:
         (gradients, seen), loss = one_pass(batch)
     else:
-        # XLA would share plain zeros with the optimizer, and hold an array of them until it runs.
-        zero = jax.lax.optimization_barrier(jnp.zeros((), compute.grad_dtype))
-        zeros = jax.tree.map(lambda w: jnp.full(w.shape, zero), model)
+        zeros = jax.tree.map(lambda w: jnp.zeros(w.shape, compute.grad_dtype), model)
         parts = jax.tree.map(lambda field: field.reshape(passes, -1, field.shape[1]), batch)
         gradients, (loss, seen) = jax.lax.scan(add_pass, zeros, parts)
         seen = jax.tree.map(lambda passes: passes.max(axis=0), seen)

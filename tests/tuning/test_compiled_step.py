@@ -115,7 +115,16 @@ def test_one_kernel_updates_each_matrix_with_its_moments():
         assert state[f"state.adam.mu.{matrix}"].users == [kernel]
         assert state[f"state.adam.nu.{matrix}"].users == [kernel]
         written = [each.dtype for _, each in kernel.shape.arrays() if len(each.dimensions) > 1]
-        assert Counter(written)["f32"] == 2 * len(written) / 4  # moments, and no whole weights
+        assert Counter(written) == {"f32": 2, "u16": 2}  # one matrix's moments and halves
+
+
+def test_the_optimizer_reads_no_array_of_zeros():
+    entry = compiled("microbatch").entry.instructions
+    fills = [op for op in entry if op.opcode == "fusion" and not op.operands and op.bytes > 2**20]
+    arrays = [user for op in fills for user in op.users if user.opcode == "get-tuple-element"]
+    readers = [user for op in fills + arrays for user in op.users if user.launches_kernel]
+    assert any("embed" in op.op_name for op in readers)  # its gradient is summed into some
+    assert not [op.name for op in readers if "optimizer" in op.op_name]
 
 
 # A layer's matmuls that the backward pass repeats; whether it repeats attention; and whether it
