@@ -1,6 +1,6 @@
 """On one GPU: the grouped matmul matches a loop over groups. Then two processes train with EP2 over
 real NCCL, where `remat_policy=full` must leave memory flat and the losses as they are without it,
-and as on one CPU in float32, which shares no kernel or compiler with them.
+and as on one CPU in float32, which shares no kernel with them.
 """
 
 import os
