@@ -53,7 +53,9 @@ class Forward:
     def loss(self, model: Llama, batch: Batch, token_weight: jax.Array) -> Loss:
         with jax.named_scope("embed"):
             embedding = self._gather(model.embed_tokens)
-            xs = self._each_slice(embedding.embed, _cut(batch.inputs.ravel(), self.overlap.tokens))
+            ids = _cut(batch.inputs.ravel(), self.overlap.tokens)
+            found = embedding.own_rows(ids, TensorAxis("embed"))
+            xs = self._each_slice(lambda rows, tensor: tensor.sum_and_scatter(rows), found)
 
         parts = zip(*(_cut(field, self.overlap.rows) for field in batch), strict=True)
         rows, real = [self._rows(Batch(*part)) for part in parts], batch.segment_ids > 0

@@ -20,10 +20,10 @@ class Vocabulary(nnx.Module):
         padded = jnp.pad(rows, [(0, vocabulary_padding(config.vocab_size, shares)), (0, 0)])
         self.table = nnx.Param(padded, placement=Placement((TENSOR, SHARDING_AXES)))
 
-    def embed(self, ids: jax.Array, tensor: TensorAxis) -> jax.Array:
-        """[tokens] -> [this device's share of the tokens, width]"""
+    def own_rows(self, slices: list[jax.Array], tensor: TensorAxis) -> list[jax.Array]:
+        """For each slice, [tokens] -> [tokens, width], with zeros for other devices' ids."""
         table = self.table[...]
-        return tensor.sum_and_scatter(lookup(table, ids - tensor.index * len(table)))
+        return lookup(table, [ids - tensor.index * len(table) for ids in slices])
 
 
 def vocabulary_padding(vocab_size: int, shares: int) -> int:

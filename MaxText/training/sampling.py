@@ -33,7 +33,8 @@ def logits_function(job: Job) -> Callable[[Llama, np.ndarray, np.ndarray], jax.A
         )
         embedding, head = weights.gather((model.embed_tokens, model.lm_head), sum_replicas=False)
         with jax.default_matmul_precision(config.compute.matmul_precision):
-            xs, real = [embedding.embed(tokens, tensor)], jnp.ones(rows.shape, bool)
+            [found] = embedding.own_rows([tokens], tensor)
+            xs, real = [tensor.sum_and_scatter(found)], jnp.ones(rows.shape, bool)
             [x], _ = forward.run_layers(model.layers, xs, [rows], real)
             hidden = tensor.gather(model.norm(x) * model.logit_scale)[wanted]
             table = (embedding if head is None else head).table[...]

@@ -1,8 +1,9 @@
 """On one GPU: processes over real NCCL train with microbatches, as TP2 and as TP2 x FSDP2 on two
 streams, and recompile. Four more train with a ring and host offloading.
 
-Their loss must fall and follow one process's. XLA's own checker must find every op in the profile,
-and a second run must be able to use it. Times mean nothing here: the processes share a GPU.
+Their loss must fall and follow that of one CPU in float32, which shares no kernel with them. XLA's
+own checker must find every op in the profile, and a second run must be able to use it. Times mean
+nothing here: the processes share a GPU.
 """
 
 import json
@@ -21,7 +22,7 @@ KEYS = (
     "learning_rate_schedule_steps=20 enable_tensorboard=false jax_cache_dir= "
     "enable_checkpointing=false"
 )
-ONE = "ici_tensor_parallelism=1 per_device_batch_size=8 attention=dot_product"
+ONE = "hardware=cpu dtype=float32 ici_tensor_parallelism=1 per_device_batch_size=8"
 TP2 = "ici_tensor_parallelism=2 per_device_batch_size=4 overlap=microbatch"
 TP2_FSDP2 = "ici_tensor_parallelism=2 dcn_fsdp_parallelism=2 per_device_batch_size=2"
 RING = "overlap=ring remat_policy=minimal_offloaded pgle=false steps=5"
@@ -80,7 +81,7 @@ def check_run(log, losses, expected):
 
 def check_losses(losses, expected):
     worst = max(abs(a - b) / b for a, b in zip(losses, expected, strict=True))
-    print(f"loss {losses[0]:.3f} -> {losses[-1]:.3f}; one process ends at {expected[-1]:.3f}")
+    print(f"loss {losses[0]:.3f} -> {losses[-1]:.3f}; one CPU ends at {expected[-1]:.3f}")
     print(f"the largest difference at any step is {worst:.2%}")
     assert worst < 0.02
 
