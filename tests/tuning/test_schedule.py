@@ -111,6 +111,14 @@ def test_it_leaves_less_exposed_than_xla(step):
     assert after.axes["tensor"].exposed_ms < after.axes["tensor"].comm_ms / 4
 
 
+def test_the_embeddings_gradient_is_summed_in_one_table_of_whole_rows(step):
+    embed = [op for op in step.xla.entry.instructions if "jvp(embed)" in op.op_name]
+    first, second = (op for op in embed if any(x.opcode == "scatter" for x in op.wrapped()))
+    assert first in second.operands
+    # XLA renames dimensions so that the last is the contiguous one.
+    assert first.shape.dimensions == (32000 // 8, 8192)
+
+
 def test_a_tight_budget_gives_up_overlap_to_get_under_xlas_own_peak(step):
     loose = Module.parse(step.returned)
     budget = min(peak(step.xla), peak(loose)) - 1
