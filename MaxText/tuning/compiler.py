@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 
+from MaxText.analysis.memory import MemoryEstimate
 from MaxText.errors import UserError
 from MaxText.parallel.mesh import EXPERT, FSDP
 from MaxText.runtime.flags import Flags
@@ -70,8 +71,10 @@ class StepCompiler:
                 return Program(self._lowered.compile(options))
             program = self._compile_with(schedule_pass, options)
             if (excess := program.needed_bytes - self.budget) > 0 and excess < self.budget / 10:
-                # XLA's packing of buffers leaves gaps that the pass cannot foresee.
-                tighter = replace(schedule_pass, budget=self.budget - 2 * excess - self.budget / 50)
+                # XLA's packing of buffers leaves gaps that the pass cannot foresee. Only a budget
+                # under its own estimate makes it choose another order.
+                estimate = MemoryEstimate(program.module, add_workspaces=True).peak
+                tighter = replace(schedule_pass, budget=estimate - 2 * excess - self.budget / 50)
                 program = self._compile_with(tighter, options)
             return program
 

@@ -62,10 +62,12 @@ def step():
             jax.stages.Lowered, "compile", autospec=True, side_effect=compile_
         ) as spy,
     ):
-        program = StepCompiler(job, 1, flags).compile()
+        compiler = StepCompiler(job, 1, flags)
+        program = compiler.compile()
     [(schedule_pass, given, returned)] = calls
     return SimpleNamespace(
         job=job,
+        compiler=compiler,
         program=program,
         options=spy.call_args.args[1],
         schedule_pass=schedule_pass,
@@ -125,6 +127,17 @@ def test_a_tight_budget_gives_up_overlap_to_get_under_xlas_own_peak(step):
     tight = rescheduled(step, budget=budget)
     assert peak(tight) <= budget
     assert played(step, tight).step_ms > played(step, loose).step_ms
+
+
+@pytest.mark.parametrize("gaps", [0.01, 0.05, 0.2])
+def test_an_order_that_packing_takes_over_the_budget_is_not_tried_again(step, gaps):
+    estimate = peak(step.program.module)
+    packed = mock.Mock(module=step.program.module, needed_bytes=estimate * (1 + gaps))
+    step.compiler.budget = packed.needed_bytes - 1
+    with mock.patch.object(step.compiler, "_compile_with", return_value=packed) as compile_with:
+        step.compiler.compile()
+    first, second = (call.args[0].budget for call in compile_with.call_args_list)
+    assert first > estimate > second > 0.95 * estimate
 
 
 @pytest.mark.parametrize("changes", [{}, {"budget": 1}, {"max_moves": 7}, {"max_moves": 200}])
