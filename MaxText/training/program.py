@@ -52,12 +52,14 @@ class Program:
         return memory.argument_size_in_bytes + memory.temp_size_in_bytes + outputs
 
     @cached_property
+    def memory(self) -> MemoryEstimate:
+        return MemoryEstimate(self.module, add_workspaces=True)
+
+    @cached_property
     def needed_bytes(self) -> int:
         """With cuDNN's workspaces, which the compiler leaves out when it has no GPU to ask."""
-        without, full = (
-            MemoryEstimate(self.module, add_workspaces=add).peak for add in (False, True)
-        )
-        return self.peak_bytes + full - without
+        without = MemoryEstimate(self.module, add_workspaces=False).peak
+        return self.peak_bytes + self.memory.peak - without
 
     @cached_property
     def collective_order(self) -> int:

@@ -7,7 +7,6 @@ from typing import Any
 
 import jax
 
-from MaxText.analysis.memory import MemoryEstimate
 from MaxText.errors import UserError
 from MaxText.parallel.mesh import EXPERT, FSDP
 from MaxText.runtime.flags import Flags
@@ -73,7 +72,7 @@ class StepCompiler:
             if (excess := program.needed_bytes - self.budget) > 0 and excess < self.budget / 10:
                 # XLA's packing of buffers leaves gaps that the pass cannot foresee. Only a budget
                 # under its own estimate makes it choose another order.
-                estimate = MemoryEstimate(program.module, add_workspaces=True).peak
+                estimate = program.memory.peak
                 tighter = replace(schedule_pass, budget=estimate - 2 * excess - self.budget / 50)
                 program = self._compile_with(tighter, options)
             return program

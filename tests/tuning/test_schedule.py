@@ -131,8 +131,10 @@ def test_a_tight_budget_gives_up_overlap_to_get_under_xlas_own_peak(step):
 
 @pytest.mark.parametrize("gaps", [0.01, 0.05, 0.2])
 def test_an_order_that_packing_takes_over_the_budget_is_not_tried_again(step, gaps):
-    estimate = peak(step.program.module)
-    packed = mock.Mock(module=step.program.module, needed_bytes=estimate * (1 + gaps))
+    module, estimate = step.program.module, peak(step.program.module)
+    packed = mock.Mock(
+        module=module, memory=step.program.memory, needed_bytes=estimate * (1 + gaps)
+    )
     step.compiler.budget = packed.needed_bytes - 1
     with mock.patch.object(step.compiler, "_compile_with", return_value=packed) as compile_with:
         step.compiler.compile()

@@ -30,7 +30,7 @@ class Plan:
             "fits": prediction.fits,
             "needed_gib": prediction.needed_gib,
             "budget_gib": request.budget_gib,
-            "peak_gib": prediction.memory.peak / GIB,
+            "peak_gib": prediction.program.memory.peak / GIB,
             "compiler_peak_gib": prediction.program.peak_bytes / GIB,
             "memory_gib": prediction.breakdown.gib,
             "largest_buffers": [*map(asdict, prediction.breakdown.largest)],
@@ -80,10 +80,10 @@ class Plan:
         return f"Mesh: {job.shape}. overlap={job.overlap.mode}, remat_policy={policy}.{matmuls}"
 
     def notes(self) -> Iterator[str]:
-        prediction = self.prediction
+        prediction, program = self.prediction, self.prediction.program
         yield (
-            f"Live buffers peak at {prediction.memory.peak / GIB:.2f} GiB. The compiler sets aside "
-            f"{prediction.program.peak_bytes / GIB:.2f}, which lacks cuDNN's workspace."
+            f"Live buffers peak at {program.memory.peak / GIB:.2f} GiB. The compiler sets aside "
+            f"{program.peak_bytes / GIB:.2f}, which lacks cuDNN's workspace."
         )
         if not prediction.measured:
             wire = f" and the wire {prediction.request.cluster}" if prediction.replay.axes else ""

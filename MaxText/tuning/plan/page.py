@@ -45,7 +45,7 @@ def _timeline(prediction: Prediction) -> Timeline:
 
 
 def _memory_levels(prediction: Prediction) -> Iterator[tuple[float, float]]:
-    memory = prediction.memory
+    memory = prediction.program.memory
     around = {name: memory.around(name) for name in prediction.program.module.sequences()}
     issued = 0.0
     for bar in prediction.replay.bars:

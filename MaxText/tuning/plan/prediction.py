@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from MaxText.analysis.memory import Breakdown, MemoryEstimate
+from MaxText.analysis.memory import Breakdown
 from MaxText.analysis.memory.breakdown import GIB
 from MaxText.training.program import Program
 from MaxText.tuning.costs import Costs
@@ -27,12 +27,8 @@ class Prediction:
     notes: tuple[str, ...] = ()
 
     @cached_property
-    def memory(self) -> MemoryEstimate:
-        return MemoryEstimate(self.program.module, add_workspaces=True)
-
-    @cached_property
     def breakdown(self) -> Breakdown:
-        return Breakdown.at_peak(self.program.module, self.memory)
+        return Breakdown.at_peak(self.program.module, self.program.memory)
 
     @property
     def needed_gib(self) -> float:
