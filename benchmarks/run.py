@@ -63,6 +63,7 @@ CANDIDATES = {
     },
     "lora": {
         "ours": Candidate(OURS),
+        "ours-fp8": Candidate(OURS, "quantization=fp8 fp8_fast_accumulation=true"),
         "peft-compiled": Candidate(PEFT, "compiled"),
         "peft": Candidate(PEFT),
     },
