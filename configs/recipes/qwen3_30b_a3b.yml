@@ -9,13 +9,13 @@ learning_rate: 3.0e-4
 load_balance_loss_weight: 0.001
 
 max_target_length: 4096
-per_device_batch_size: 4
-gradient_accumulation_steps: 16
+per_device_batch_size: 8
+gradient_accumulation_steps: 8
 
-# With four rows in a pass, gathering the experts costs less than sending the tokens to them.
+# With eight rows in a pass, gathering the experts costs less than sending the tokens to them.
 dcn_data_parallelism: 1
 dcn_fsdp_parallelism: 2
-remat_policy: save_dot_with_context_except_mlp
-# Put off to the next layer, the experts' gradients would be copied twice.
-compile_xla_flags: --xla_gpu_enable_pipelined_reduce_scatter=false
+remat_policy: custom
+context: device
+out_proj: device
 pgle: false
