@@ -70,8 +70,8 @@ class Compiler:
         pool = self.target.memory_budget(mesh, self.flags.environment, None)
         self.aim = min(self.budget, (1 - self.pool_holes) * pool)
         self._reschedule, self._max_moves = reschedule, max_moves
-        weakest = {k: v for k, v in (options or {}).items() if k not in self.flags.effective}
-        self._options = weakest | self.flags.options() | options_for_offloading(lowered, self.flags)
+        weakest = {**(options or {}), **options_for_offloading(lowered)}
+        self._options = self.flags.not_overridden(weakest) | self.flags.options()
 
     def compile(self, profile: Profile | None = None, *, check: bool = True) -> Program:
         """With `check`, all processes call this together, and an `objection` is an error."""

@@ -11,27 +11,15 @@ from collections.abc import Iterator
 import jax
 
 from MaxText.errors import UserError
-from MaxText.toolkit.flags.history import identity, respell_pipelining
-from MaxText.toolkit.flags.resolve import Flags
-from MaxText.toolkit.flags.syntax import Flag
 from MaxText.toolkit.hlo.module import Instruction, Module
 from MaxText.toolkit.hlo.scopes import located
 
 _KINDS = ("all_gather", "all_reduce", "reduce_scatter")
 
 
-def options_for_offloading(lowered: jax.stages.Lowered, flags: Flags) -> dict[str, str | bool]:
-    """Turns off the pipelining that the user has not asked for."""
-    if "pinned_host" not in lowered.as_text():
-        return {}
-    given = {identity(name) for name in flags.effective}
-    off = (Flag(f"xla_gpu_enable_pipelined_{kind}", "false", "offloading") for kind in _KINDS)
-    spelled = (respell_pipelining(flag, per_compile=True) for flag in off)
-    return {
-        flag.name: False if flag.value == "false" else flag.value
-        for flag in spelled
-        if identity(flag.name) not in given
-    }
+def options_for_offloading(lowered: jax.stages.Lowered) -> dict[str, bool]:
+    offloads = "pinned_host" in lowered.as_text()
+    return {f"xla_gpu_enable_pipelined_{kind}": False for kind in _KINDS if offloads}
 
 
 def refuse_guessed_offsets(module: Module) -> None:

@@ -2,6 +2,7 @@
 
 import math
 
+from MaxText.models.parameters import abstract_model
 from MaxText.ops.quantized import FP8_SCOPE
 from MaxText.parallel.mesh import SHARDING_AXES
 from MaxText.toolkit import Compiler, Flags, Program, Target
@@ -27,7 +28,7 @@ class StepCompiler(Compiler):
             memory_budget_gib=config.memory_budget_gib,
             reschedule=config.scheduler != "xla",
             max_moves=math.inf if config.scheduler_max_moves == -1 else config.scheduler_max_moves,
-            options=combine_thresholds(job),
+            options=derived_options(job),
         )
 
     def objection(self, program: Program) -> str | None:
@@ -43,6 +44,21 @@ def target_of(job: Job) -> Target:
 def memory_budget(job: Job, flags: Flags) -> float:
     at_most_gib = job.config.compiler.memory_budget_gib
     return target_of(job).memory_budget(job.mesh, flags.environment, at_most_gib)
+
+
+def derived_options(job: Job) -> dict[str, int]:
+    """XLA's options that follow from the job. Any flag overrides them."""
+    unpipelined = {"xla_gpu_enable_pipelined_reduce_scatter": False}
+    return combine_thresholds(job) | (unpipelined if _scatters_at_once(job) else {})
+
+
+def _scatters_at_once(job: Job) -> bool:
+    """XLA puts a loop's reduce-scatters off to the next iteration. That hides an iteration's last
+    one, but copies the gradients of experts, and those of a long iteration, twice."""
+    model, remat = job.config.model, job.config.remat
+    period = abstract_model(model).layout.groups[0].period
+    together = math.lcm(period, job.scan_unroll * remat.remat_every_n_layers)
+    return job.config.compute.scan_layers and (model.has_experts or together > 2)
 
 
 def combine_thresholds(job: Job) -> dict[str, int]:

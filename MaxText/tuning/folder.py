@@ -15,7 +15,7 @@ from MaxText.config.schema import Config
 from MaxText.errors import UserError
 from MaxText.toolkit import Flags, Profile, Program, Topology
 from MaxText.training.job import Job
-from MaxText.tuning.compiler import combine_thresholds
+from MaxText.tuning.compiler import derived_options
 from MaxText.tuning.overrides import Overrides, overridden_job
 from MaxText.tuning.stored_layout import StoredLayout
 
@@ -160,7 +160,7 @@ def write_settings(
         profile=profile,
         made_for=program_facts(job, flags),
     )
-    line = flags.as_xla_flags(combine_thresholds(job))
+    line = flags.as_xla_flags(derived_options(job))
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "xla_flags.sh").write_text(f"export XLA_FLAGS={shlex.quote(line)}\n")
     text = manifest.model_dump_json(indent=2, exclude=None if with_layout else {"layout"})

@@ -14,7 +14,7 @@ from MaxText.toolkit.hlo.module import Module
 from MaxText.toolkit.hlo.scopes import layer_slices, phase
 from MaxText.toolkit.profile import costed_ops, free_ops
 from MaxText.toolkit.schedule import hook
-from MaxText.tuning.compiler import StepCompiler
+from MaxText.tuning.compiler import StepCompiler, derived_options
 from tests.support import default_flags, h100_job, needs_gpu_compiler
 
 pytestmark = [needs_gpu_compiler, pytest.mark.skipif(not hook.AVAILABLE, reason="needs jax 0.11.2")]
@@ -195,3 +195,18 @@ def test_by_default_an_iteration_has_two_layers_and_covers_the_collectives_betwe
 
 def test_the_executable_has_the_work_that_was_scheduled():
     assert layer_work(compiled("none", remat_policy="full")) == work_with(REPEATS["full"])
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "is_off"),
+    [
+        ("llama3-8b", "", False),
+        ("gemma3-1b", "", True),
+        ("mixtral-tiny", "", True),
+        ("mixtral-tiny", "--xla_gpu_enable_pipelined_reduce_scatter=true", False),
+    ],
+)
+def test_reduce_scatters_are_not_put_off_where_that_copies_gradients(model, flags, is_off):
+    options = derived_options(h100_job("1x8", model_name=model))
+    line = default_flags(flags).as_xla_flags(options)
+    assert ("pipelined_reduce_scatter=false" in line) == is_off

@@ -61,6 +61,15 @@ class Flags:
         known = (flag for flag in lacking if flag.name in installed_options())
         return {flag.name: _compile_option(flag) for flag in known} | self.compile_options
 
+    def not_overridden(self, options: Mapping[str, OptionValue]) -> dict[str, OptionValue]:
+        """Those that no flag sets under either of its names, as `lowered.compile` spells them."""
+        given, kept = set(map(identity, self.effective)), {}
+        for name, value in options.items():
+            flag = respell_pipelining(Flag(name, str(value), ""), per_compile=True)
+            if identity(name) not in given:
+                kept[flag.name] = value if flag.name == name else flag.value
+        return kept
+
     @property
     def profile_file(self) -> Path | None:
         """One that a flag names, and that the compiler checks before XLA sees it."""
@@ -78,9 +87,10 @@ class Flags:
     def of_the_step(self) -> str:
         return format_flags(Flag(name, self.effective[name], "") for name in self.compile_options)
 
-    def as_xla_flags(self, options: Mapping[str, object]) -> str:
+    def as_xla_flags(self, options: Mapping[str, OptionValue]) -> str:
         """All of them as XLA_FLAGS takes them, with the `options` that none overrides."""
-        every = (Flag(name, str(it), "") for name, it in {**options, **self.effective}.items())
+        values = self.not_overridden(options) | self.effective
+        every = (Flag(name, str(value), "") for name, value in values.items())
         return format_flags(respell_pipelining(flag, per_compile=False) for flag in every)
 
 
