@@ -16,8 +16,8 @@ from MaxText.runtime.hosts import named_processes
 from MaxText.toolkit import Flags, Topology
 from MaxText.training.feed import Feed
 from MaxText.training.job import Job, make_job
-from MaxText.training.master_weights import split
 from MaxText.training.state import initial_state
+from MaxText.training.step import running_state
 from MaxText.tuning.compiler import StepCompiler
 
 STEPS = 3
@@ -106,7 +106,7 @@ def _train(job: Job, flags: Flags) -> np.ndarray:
     source = SyntheticSource(job.config.data, job.config.model.vocab_size)
     compiler = StepCompiler(job, source.max_segments, flags)
     program = compiler.compile(check=job.topology.devices > 1)
-    state = split(initial_state(job), job.config.compute, consume=True)
+    state = running_state(job, initial_state(job))
     batch, values = Feed(job, source).batch(0, following=0), []
     for _ in range(STEPS):
         state, metrics = program(state, batch, np.float32(_LEARNING_RATE))

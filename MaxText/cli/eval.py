@@ -4,6 +4,7 @@ import argparse
 import json
 import math
 import sys
+from dataclasses import replace
 
 from MaxText import processes
 from MaxText.checkpoint.adopt import adopt_starting_point
@@ -14,6 +15,7 @@ from MaxText.cli.usage import verb_parser
 from MaxText.config.load import load_config, with_keys
 from MaxText.data.sources import open_eval_source
 from MaxText.errors import RunError, UserError
+from MaxText.models.frozen import cast_once
 from MaxText.runtime.backend import start_backend
 from MaxText.runtime.distributed import failing_promptly
 from MaxText.runtime.watchdog import Watchdog
@@ -67,7 +69,9 @@ def main(argv: list[str]) -> None:
             log.info(line)
         evaluator = Evaluator(job, source)
         with progress(f"Loading {stored.path}"):
-            model = in_types_of(abstract_running_state(job).model, start.load(MODEL))
+            wide = abstract_running_state(replace(job, recipe=None)).model
+            model = in_types_of(wide, start.load(MODEL))
+            model = cast_once(model, job.recipe, job.mesh, consume=True)
         watchdog = Watchdog(config.cluster.hang_timeout_seconds, lambda: "")
         _, loss, targets, *_ = evaluator.evaluate(model, None, 0, watchdog)
     if not math.isfinite(perplexity(loss)):

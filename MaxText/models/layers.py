@@ -65,7 +65,7 @@ class SwiGLU(GatedMlp):
 
     def __call__(self, x: jax.Array, tokens: Tokens) -> jax.Array:
         linears = self.gate_proj, self.up_proj, self.down_proj
-        if (result := swiglu_as_one_op(x, *linears, tensor=tokens.tensor)) is not None:
+        if (result := swiglu_as_one_op(x, *linears, tokens)) is not None:
             return checkpoint_name(result, "mlpwo")
         return super().__call__(x, tokens)
 

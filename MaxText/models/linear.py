@@ -1,7 +1,8 @@
 """The one seam where a layer's activations meet its matrices, the tensor axis and eight bits."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +12,14 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.experimental.layout import Layout, with_layout_constraint
 from jax.scipy.linalg import block_diag
 
-from MaxText.ops import quantized_linear
+from MaxText.ops import adapter_kernel, quantized_linear
+from MaxText.ops.adapted_swiglu import adapted_hidden, adapted_swiglu
 from MaxText.ops.bounds import bound_of
 from MaxText.ops.quantized import Quantized, side_by_side
 from MaxText.ops.quantized_linear import Kernel
+from MaxText.ops.recipe import Recipe
 from MaxText.parallel.mesh import EXPERT, EXPERT_SHARDING_AXES, SHARDING_AXES, TENSOR
+from MaxText.parallel.slices import Tokens
 from MaxText.parallel.tensor import TensorAxis
 from MaxText.parallel.weights import Amax, Placement
 
@@ -72,10 +76,23 @@ class Linear(nnx.Module):
         self.joined = joined
         self.adapter: Adapter | None = None  # see lora.py
         self.quantized: EightBits | None = None  # only within a step: see quantize.py
+        # Where `kernel` holds a cast, its scale and perhaps its transpose: see frozen.py
+        self.scale: nnx.Param | None = nnx.data(None)
+        self.columns: nnx.Param | None = nnx.data(None)
+
+    @property
+    def is_cast(self) -> bool:
+        return self.scale is not None
+
+    def held_cast(self, recipe: Recipe) -> Quantized:
+        layouts: Any = (self.kernel,) if self.columns is None else (self.kernel, self.columns)
+        scales: Any = (self.scale,)
+        return Quantized(layouts, scales, recipe, () if self.columns is None else (False, True))
 
     def operand(self) -> Kernel:
         assert self.quantized
-        return Kernel(self.kernel[...], nnx.as_pure(self.quantized.cast), self.quantized.expected)
+        cast, expected = self.quantized
+        return Kernel(self.kernel[...].astype(cast.recipe.dtype), nnx.as_pure(cast), expected)
 
 
 class ColumnLinear(Linear):
@@ -119,19 +136,31 @@ class RowLinear(Linear):
     def _through_adapter(self, hidden: jax.Array, tensor: TensorAxis) -> jax.Array | None:
         if self.adapter is None:
             return None
-        down = jax.vmap(lambda row: tensor.share_of(row, hidden.shape[1]))(self.adapter.a[...])
-        low = checkpoint_name(tensor.sum_and_scatter(_times(hidden, down)), LOW_RANK)
+        return self.up_from_partial(_times(hidden, self.down_to_low_rank(tensor)), tensor)
+
+    def down_to_low_rank(self, tensor: TensorAxis) -> jax.Array:
+        """[rank, this device's features]"""
+        assert self.adapter
+        share = partial(tensor.share_of, size=self.kernel.shape[1])
+        return jax.vmap(share)(self.adapter.a[...])
+
+    def up_from_partial(self, low: jax.Array, tensor: TensorAxis) -> jax.Array:
+        """What the adapter adds, from this device's term of the hidden values times A."""
+        assert self.adapter
+        low = checkpoint_name(tensor.sum_and_scatter(low), LOW_RANK)
         return _times(low, self.adapter.scale * self.adapter.b[...])
 
 
 def into_block(x: jax.Array, *linears: ColumnLinear, tensor: TensorAxis) -> list[jax.Array]:
     """Each linear's result, for one gather of the tokens."""
-    kernels, joined = [each.kernel[...] for each in linears], all(each.joined for each in linears)
+    narrow = [each.operand() for each in linears if each.quantized]
+    kernels = [each.wide for each in narrow] or [each.kernel[...] for each in linears]
+    joined = all(each.joined for each in linears)
     edges = np.cumsum([kernel.shape[1] for kernel in kernels[:-1]], dtype=int)
     added = _through_adapters(x, [linears] if joined else [[each] for each in linears], tensor)
     if joined:
         kernels = [jnp.concatenate(kernels, axis=1)]
-    if narrow := [linear.operand() for linear in linears if linear.quantized]:
+    if narrow:
         if joined:
             cast = side_by_side([each.narrow for each in narrow])
             narrow = [Kernel(kernels[0], cast, narrow[0].expected)]
@@ -149,14 +178,20 @@ def _through_adapters(
 ) -> list[jax.Array | None]:
     """What to add to each group's product. `x` is read once. A term has its product's whole shape
     and is made before it, so that in both passes the large matmul adds it as it writes."""
-    downs = [linear.adapter.a[...] for group in groups for linear in group if linear.adapter]
-    if not downs:
+    low = _to_low_rank(x, [linear for group in groups for linear in group], tensor)
+    if low is None:
         return [None] * len(groups)
-    low = checkpoint_name(tensor.gather(_times(x, jnp.concatenate(downs))), LOW_RANK)
     ups = [block_diag(*(linear.up_from_low_rank(tensor) for linear in group)) for group in groups]
     lows = jnp.split(low, np.cumsum([up.shape[1] for up in ups[:-1]], dtype=int), axis=1)
     pairs = zip(lows, ups, strict=True)
     return [_times(low, up) if up.size else None for low, up in pairs]
+
+
+def _to_low_rank(x: jax.Array, linears: Sequence[Linear], tensor: TensorAxis) -> Any:
+    """All the tokens times each A, side by side. None if there is no adapter."""
+    if downs := [linear.adapter.a[...] for linear in linears if linear.adapter]:
+        return checkpoint_name(tensor.gather(_times(x, jnp.concatenate(downs))), LOW_RANK)
+    return None
 
 
 def _times(x: jax.Array, matrix: jax.Array) -> jax.Array:
@@ -165,9 +200,38 @@ def _times(x: jax.Array, matrix: jax.Array) -> jax.Array:
     return jnp.einsum("ti,oi->to", x, by_rows)
 
 
-def swiglu_as_one_op(x: jax.Array, *linears: Linear, tensor: TensorAxis) -> jax.Array | None:
-    """Through the gate, up and down projections. None unless FP8 gains by taking them together."""
-    plain = not tensor.as_ring and all(each.bias is each.adapter is None for each in linears)
-    if not (plain and linears[0].quantized) or linears[0].quantized.cast.recipe.blocks:
+def swiglu_as_one_op(
+    x: jax.Array, gate: ColumnLinear, up: ColumnLinear, down: RowLinear, tokens: Tokens
+) -> jax.Array | None:
+    """None unless FP8 or adapters gain by taking the three projections together."""
+    linears, tensor, narrow = (gate, up, down), tokens.tensor, gate.quantized
+    if any(each.bias is not None for each in linears):
         return None
-    return quantized_linear.swiglu(x, bound_of(x), [each.operand() for each in linears], tensor)
+    if narrow and (tensor.as_ring or narrow.cast.recipe.blocks):
+        return None
+    ranks = [len(each.adapter.a) for each in linears if each.adapter]
+    if narrow and not ranks:
+        return quantized_linear.swiglu(x, bound_of(x), [each.operand() for each in linears], tensor)
+    shape = len(x) * tensor.size, gate.kernel.shape[1]
+    if tokens.fused and len(ranks) == len(linears) and adapter_kernel.takes(*shape, ranks[0]):
+        return _adapted_swiglu(x, gate, up, down, tensor)
+    return None
+
+
+def _adapted_swiglu(
+    x: jax.Array, gate: ColumnLinear, up: ColumnLinear, down: RowLinear, tensor: TensorAxis
+) -> jax.Array:
+    with jax.named_scope("adapter"):
+        lefts = jnp.stack(jnp.split(_to_low_rank(x, (gate, up), tensor), 2, axis=1))
+        ups = gate.up_from_low_rank(tensor), up.up_from_low_rank(tensor)
+        rights = jnp.stack([*ups, down.down_to_low_rank(tensor).T]).astype(x.dtype)
+    if gate.quantized:
+        kernels = [each.operand() for each in (gate, up, down)]
+        product, low = adapted_swiglu(x, bound_of(x), kernels, (lefts, rights), tensor)
+    else:
+        products = tensor.gather_matmul(x, [gate.kernel[...], up.kernel[...]])
+        named = map(checkpoint_name, products, ("mlpwi_0", "mlpwi_1"))
+        hidden, low = adapted_hidden(*named, lefts, rights)
+        product = tensor.matmul_scatter(hidden, down.kernel[...])
+    with jax.named_scope("adapter"):
+        return product + down.up_from_partial(low, tensor)

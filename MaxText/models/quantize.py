@@ -56,10 +56,7 @@ def quantizer(
     if recipe is None:
         return lambda model, expected: model
     found, names, layout = linears(model), linear_names(model), model.layout
-    with jax.named_scope("weights"):
-        amaxes = _amaxes(found, (EXPERT, TENSOR) if staged else (*SHARDING_AXES, TENSOR))
-        casts = {site: _cast(found[site].kernel[...], amaxes[site], recipe) for site in found}
-    casts = {site: _placed_like(found[site].kernel, cast) for site, cast in casts.items()}
+    casts = _casts(found, recipe, (EXPERT, TENSOR) if staged else (*SHARDING_AXES, TENSOR))
     if gather:
         whole = {site: nnx.as_pure(gather(cast)) for site, cast in casts.items()}
         with jax.named_scope("weights"):
@@ -81,8 +78,21 @@ def quantizer(
     return attach
 
 
-def _amaxes(linears: Mapping[Site, Linear], axes: tuple[str, ...]) -> dict[Site, jax.Array]:
-    """Of the whole matrices. A layer's experts share one, and so do a block's joined linears."""
+@jax.named_scope("weights")
+def _casts(
+    linears: Mapping[Site, Linear], recipe: Recipe, axes: tuple[str, ...]
+) -> dict[Site, Quantized]:
+    if held := {site: each.held_cast(recipe) for site, each in linears.items() if each.is_cast}:
+        return held
+    amaxes = whole_amaxes(linears, axes)
+    return {
+        site: _placed_like(each.kernel, _cast(each.kernel[...], amaxes[site], recipe))
+        for site, each in linears.items()
+    }
+
+
+def whole_amaxes(linears: Mapping[Site, Linear], axes: tuple[str, ...]) -> dict[Site, jax.Array]:
+    """Over shares on `axes`. A layer's experts share one, and so do a block's joined linears."""
     own = {
         site: largest_magnitude(kernel[...], axis=tuple(range(-len(kernel.placement.axes), 0)))
         for site, kernel in ((site, linear.kernel) for site, linear in linears.items())

@@ -7,6 +7,7 @@ those, and one for the amax. On Hopper a kernel makes one pass for all three.
 
 from collections.abc import Callable, Sequence
 from itertools import chain
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -33,13 +34,11 @@ def cast_results(
     amax is guessed from a few rows. Only if the guess proves too low is it cast a second time.
     """
     casts, guessed = tuple(casts), [n for n, amax in enumerate(amaxes) if amax is None]
-    samples = function(*(x[::_SAMPLED_ROWS].astype("float32") for x in inputs))
     scales = [
         fp8.scale_for(
-            _MARGINS[each.dtype] * fp8.largest_magnitude(sample) if amax is None else amax,
-            each.dtype,
+            guessed_amax(function, inputs, n, each.dtype) if amax is None else amax, each.dtype
         )
-        for each, amax, sample in zip(casts, amaxes, samples, strict=True)
+        for n, (each, amax) in enumerate(zip(casts, amaxes, strict=True))
     ]
     watched, guesses = [n for n, each in enumerate(casts) if each.watched], jnp.stack(scales)
 
@@ -66,16 +65,24 @@ def cast_results(
     ], seen
 
 
+def guessed_amax(
+    function: Callable, inputs: Sequence[jax.Array], result: int, dtype: Any
+) -> jax.Array:
+    samples = function(*(x[::_SAMPLED_ROWS].astype("float32") for x in inputs))
+    return _MARGINS[dtype] * fp8.largest_magnitude(samples[result])
+
+
 def in_both_layouts(
     x: jax.Array, recipe: Recipe, *, is_gradient: bool, amax: jax.Array
 ) -> Quantized:
-    """As `quantize`. A gradient's two layouts are needed together, and so made in one pass. An
-    input's are needed in different passes, and either may be dropped as unused."""
+    """As `quantize`. A trained matrix needs its gradient's two layouts together, so they are made
+    in one pass. Others are needed in different passes, and either may be dropped as unused."""
     if not _kernel_takes(x, recipe):
         return quantize(x, recipe, is_gradient=is_gradient, amax=amax)
-    scale = fp8.scale_for(amax, E5M2 if is_gradient else E4M3)
-    apart = Cast(E4M3, by_columns=False), Cast(E4M3, by_rows=False)
-    passes = (_cast_once(x, each, scale) for each in ([Cast(E5M2)] if is_gradient else apart))
+    dtype = E5M2 if is_gradient else E4M3
+    scale, together = fp8.scale_for(amax, dtype), is_gradient and not recipe.frozen
+    apart = Cast(dtype, by_columns=False), Cast(dtype, by_rows=False)
+    passes = (_cast_once(x, each, scale) for each in ([Cast(dtype)] if together else apart))
     return Quantized(tuple(chain(*passes)), (scale,), recipe, (False, True))
 
 

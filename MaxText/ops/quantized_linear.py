@@ -58,12 +58,10 @@ def _gather_matmul_forward(
 def _gather_matmul_backward(tensor: TensorAxis, saved: tuple, gradients: Sequence) -> tuple:
     _, _, kernels = saved
     cast = partial(_cast_gradient, both_layouts=not tensor.as_ring)
-    return _gather_matmul_gradients(
-        tensor, saved, *zip(*map(cast, gradients, kernels), strict=True)
-    )
+    return gather_matmul_gradients(tensor, saved, *zip(*map(cast, gradients, kernels), strict=True))
 
 
-def _gather_matmul_gradients(
+def gather_matmul_gradients(
     tensor: TensorAxis, saved: tuple, gs: Sequence[Quantized], g_amaxes: Sequence[jax.Array]
 ) -> tuple:
     x, amax, kernels = saved
@@ -75,7 +73,7 @@ def _gather_matmul_gradients(
         d_share = tensor.backward.sum_and_scatter(ring.total(terms))
         x = with_columns(x) if tensor.size > 1 else x
         d_wides = [x.T @ g for g in gs]
-    return d_share, None, list(map(partial(_cotangent, amax), kernels, d_wides, g_amaxes))
+    return d_share, None, list(map(partial(cotangent, amax), kernels, d_wides, g_amaxes))
 
 
 gather_matmul.defvjp(_gather_matmul_forward, _gather_matmul_backward)
@@ -100,13 +98,13 @@ def _matmul_scatter_forward(hidden: jax.Array, kernel: Kernel, tensor: TensorAxi
 
 def _matmul_scatter_backward(tensor: TensorAxis, saved: tuple, gradient: jax.Array) -> tuple:
     x, amax, kernel = saved
-    g, g_amax = _share_of_gradient(gradient, kernel, tensor)
     if tensor.as_ring:
+        g, g_amax = _share_of_gradient(gradient, kernel, tensor)
         d_hidden, d_wide = ring.matmul_scatter_backward(tensor.scatter_key, (x, kernel.narrow), g)
     else:
-        g = with_columns(_gathered(g, tensor.backward))
+        g, g_amax = gathered_gradient(gradient, kernel, tensor)
         d_hidden, d_wide = g @ with_columns(kernel.narrow), g.T @ x
-    return d_hidden, _cotangent(amax, kernel, d_wide, g_amax)
+    return d_hidden, cotangent(amax, kernel, d_wide, g_amax)
 
 
 matmul_scatter.defvjp(_matmul_scatter_forward, _matmul_scatter_backward)
@@ -127,11 +125,12 @@ def _swiglu_forward(
     share: jax.Array, bound: jax.Array | None, kernels: list[Kernel], tensor: TensorAxis
 ) -> tuple:
     *inward, down = kernels
-    (gate, up), saved = _gather_matmul_forward(share, bound, inward, tensor)
-    gate, up = checkpoint_name(gate, "mlpwi_0"), checkpoint_name(up, "mlpwi_1")
+    gate, up, saved = gate_and_up(share, bound, inward, tensor)
     expected = down.expected.input if down.expected else None
     cast = Cast(E4M3, by_columns=False, watched=True)
-    [hidden], [amax] = cast_results(_hidden, (gate, up), [cast], [expected], down.narrow.recipe)
+    [hidden], [amax] = cast_results(
+        hidden_values, (gate, up), [cast], [expected], down.narrow.recipe
+    )
     scale, amax = checkpoint_name((hidden.scales[0], amax), AMAX)
     result = tensor.sum_and_scatter(hidden @ down.narrow.T)
     return result, (saved, gate, up, scale, amax, down._replace(wide=None))
@@ -140,28 +139,35 @@ def _swiglu_forward(
 def _swiglu_backward(tensor: TensorAxis, residuals: tuple, gradient: jax.Array) -> tuple:
     saved, gate, up, scale, amax, down = residuals
     _, _, inward = saved
-    g, g_amax = _share_of_gradient(gradient, down, tensor)
-    g = with_columns(_gathered(g, tensor.backward))
+    g, g_amax = gathered_gradient(gradient, down, tensor)
     expected = [each.expected.gradient if each.expected else None for each in inward]
     (*gs, hidden), g_amaxes = cast_results(
-        _gradients_and_hidden,
+        gradients_and_hidden,
         (gate, up, g @ with_columns(down.narrow)),
         [Cast(E5M2, watched=True), Cast(E5M2, watched=True), Cast(E4M3, by_rows=False)],
         [*expected, scale * float(jnp.finfo(E4M3).max)],
         down.narrow.recipe,
     )
-    d_share, _, d_inward = _gather_matmul_gradients(tensor, saved, gs, g_amaxes)
-    return d_share, None, [*d_inward, _cotangent(amax, down, g.T @ hidden, g_amax)]
+    d_share, _, d_inward = gather_matmul_gradients(tensor, saved, gs, g_amaxes)
+    return d_share, None, [*d_inward, cotangent(amax, down, g.T @ hidden, g_amax)]
 
 
 swiglu.defvjp(_swiglu_forward, _swiglu_backward)
 
 
-def _hidden(gate: jax.Array, up: jax.Array) -> tuple[jax.Array]:
+def gate_and_up(
+    share: jax.Array, bound: jax.Array | None, kernels: list[Kernel], tensor: TensorAxis
+) -> tuple[jax.Array, jax.Array, tuple]:
+    """And what `gather_matmul_gradients` needs."""
+    (gate, up), saved = _gather_matmul_forward(share, bound, kernels, tensor)
+    return checkpoint_name(gate, "mlpwi_0"), checkpoint_name(up, "mlpwi_1"), saved
+
+
+def hidden_values(gate: jax.Array, up: jax.Array) -> tuple[jax.Array]:
     return (gate * jax.nn.sigmoid(gate) * up,)
 
 
-def _gradients_and_hidden(gate: jax.Array, up: jax.Array, d_hidden: jax.Array) -> tuple:
+def gradients_and_hidden(gate: jax.Array, up: jax.Array, d_hidden: jax.Array) -> tuple:
     sigmoid = jax.nn.sigmoid(gate)
     silu = gate * sigmoid
     return d_hidden * up * (sigmoid + silu * (1 - sigmoid)), d_hidden * silu, silu * up
@@ -169,6 +175,12 @@ def _gradients_and_hidden(gate: jax.Array, up: jax.Array, d_hidden: jax.Array) -
 
 def _gathered(x: Quantized, tensor: TensorAxis) -> Quantized:
     return ring.moved(tensor.gather, x)
+
+
+def gathered_gradient(share: jax.Array, kernel: Kernel, tensor: TensorAxis) -> tuple:
+    """Its cast, and its amax."""
+    g, amax = _share_of_gradient(share, kernel, tensor)
+    return with_columns(_gathered(g, tensor.backward)), amax
 
 
 def _share_of_gradient(g: jax.Array, kernel: Kernel, tensor: TensorAxis) -> tuple:
@@ -192,5 +204,5 @@ def _amax(x: jax.Array, kernel: Kernel, across: TensorAxis | None = None) -> jax
     return across.largest(own) if across and not kernel.expected else own
 
 
-def _cotangent(amax: jax.Array, kernel: Kernel, d_wide: jax.Array, g_amax: jax.Array) -> tuple:
+def cotangent(amax: jax.Array, kernel: Kernel, d_wide: Any, g_amax: jax.Array) -> tuple:
     return Kernel(d_wide, None, Amax(amax, g_amax) if kernel.expected else None)

@@ -29,6 +29,13 @@ class Recipe:
     longest_fast_sum: int = 0
     """Gradients' products of up to this many terms accumulate in the tensor cores alone, as the
     forward pass's do. Longer ones are added up in float32 every few terms."""
+    frozen: bool = False
+    """The matrices get no gradients, so no other operand is needed in a second layout."""
+
+    @property
+    def casts_once(self) -> bool:
+        """Whether the state holds the matrices' casts. MXFP8's two are larger than the matrix."""
+        return self.frozen and not self.blocks
 
     def __str__(self) -> str:
         scaling = "delayed" if self.delayed else "current"
@@ -41,7 +48,7 @@ class Recipe:
         return f"{kind}, EMULATED on this device: the same numerics, and no faster"
 
 
-def choose_recipe(config: ComputeConfig, device: jax.Device) -> Recipe | None:
+def choose_recipe(config: ComputeConfig, device: jax.Device, frozen: bool = False) -> Recipe | None:
     if not (name := config.quantization):
         return None
     blocks, on_gpu = name.endswith("mxfp8"), device.platform == "gpu"
@@ -59,4 +66,5 @@ def choose_recipe(config: ComputeConfig, device: jax.Device) -> Recipe | None:
         delayed=name == "te_fp8_delayedscaling",
         fused=kernels_run(config, device) and not blocks,
         longest_fast_sum=_LONGEST_FAST_SUM * config.fp8_fast_accumulation,
+        frozen=frozen,
     )

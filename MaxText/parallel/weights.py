@@ -83,7 +83,13 @@ def placed(shapes: Tree, mesh: Mesh) -> Tree:
 
 def working_copy(model: Tree, dtype: str) -> Tree:
     """Casts matrices before they are gathered, so that the narrow type crosses the wire."""
-    return map_weights(lambda w, placement: w.astype(dtype if placement.axes else "float32"), model)
+
+    def cast(weight: jax.Array, placement: Placement) -> jax.Array:
+        if weight.dtype.itemsize == 1:  # frozen, and cast already
+            return weight
+        return weight.astype(dtype if placement.axes else "float32")
+
+    return map_weights(cast, model)
 
 
 def gather(

@@ -99,7 +99,7 @@ def make_job(config: Config, devices: Sequence[jax.Device], topology: Topology) 
     )
     for tokens in set(overlap.tokens):
         _check_slice(config, tokens, shape)
-    recipe = choose_recipe(config.compute, devices[0])
+    recipe = choose_recipe(config.compute, devices[0], frozen=config.lora.enable_lora)
     if recipe and recipe.blocks:
         sizes.check_blocks(config, shape, overlap)
     groups = topology.devices // shape.row_devices // shape[PIPELINE]

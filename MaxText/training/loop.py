@@ -30,6 +30,7 @@ from MaxText.training.optimizer import TrainState
 from MaxText.training.output import Output, writing
 from MaxText.training.saving import Saver
 from MaxText.training.schedule import learning_rate
+from MaxText.training.step import running_state
 from MaxText.training.traces import save_trace
 
 log = logging.getLogger(__name__)
@@ -62,7 +63,7 @@ class Trainer:
         terminated: Callable[[int], bool] = lambda step: False,
     ) -> None:
         self.job, self.output = job, output
-        self.state = split(state, job.config.compute, consume=True)
+        self.state = running_state(job, state)
         self.step = self._first_step = first_step
         self._feed, self._writer = Feed(job, source), writer
         self._saver, self._evaluator, self._terminated = saver, evaluator, terminated

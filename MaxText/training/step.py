@@ -1,5 +1,6 @@
 """The training step. Every command gets it from `lower_step`, so all see the same program."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 from MaxText import jax_private
 from MaxText.data.batch import Batch
 from MaxText.models.decoder import Decoder
+from MaxText.models.frozen import cast_once
 from MaxText.models.lora import trained
 from MaxText.models.parameters import overlaid
 from MaxText.models.quantize import Amaxes
@@ -22,6 +24,7 @@ from MaxText.training.delayed_scaling import expected_amaxes, remember
 from MaxText.training.forward import make_forward
 from MaxText.training.job import Job
 from MaxText.training.master_weights import RunningState, join, split
+from MaxText.training.optimizer import TrainState
 from MaxText.training.pipelined import pipelined_gradients
 from MaxText.training.preferences import against_reference, pair_count
 from MaxText.training.state import abstract_state
@@ -51,8 +54,14 @@ def abstract_batch(job: Job) -> Batch:
     return Batch(field, field, field, field)
 
 
+def running_state(job: Job, state: TrainState, *, consume: bool = True) -> RunningState:
+    """As the step takes it. `consume` frees each array as soon as it is converted."""
+    model = cast_once(state.model, job.recipe, job.mesh, consume=consume)
+    return split(state._replace(model=model), job.config.compute, consume=consume)
+
+
 def abstract_running_state(job: Job) -> RunningState:
-    shapes = jax.eval_shape(lambda state: split(state, job.config.compute), abstract_state(job))
+    shapes = jax.eval_shape(partial(running_state, job, consume=False), abstract_state(job))
     return weights.placed(shapes, job.mesh)
 
 

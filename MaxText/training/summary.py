@@ -26,7 +26,7 @@ def summary(start: Start, source: Source, eval_source: EvalSource | None, output
     lines = {
         "model": f"{model.model_name}, {size} parameters in {model.base_num_decoder_layers} layers",
         "experts": _experts(job) if model.has_experts else _idle_expert_keys(config),
-        "LoRA": _lora(config),
+        "LoRA": _lora(job),
         "DPO": config.data.use_dpo
         and f"beta {config.optimizer.dpo_beta:g}, against the model as the run began",
         "devices": devices,
@@ -54,8 +54,8 @@ def _abbreviated(count: int) -> str:
     return f"{count / 1e9:.2f}B" if count >= 1e9 else f"{count / 1e6:.2f}M"
 
 
-def _lora(config: Config) -> str:
-    model, lora = config.model, config.lora
+def _lora(job: Job) -> str:
+    model, lora = job.config.model, job.config.lora
     if not lora.enable_lora:
         idle = [key for key, value in lora if value and value != getattr(LoraConfig(), key)]
         return f"off, so these have no effect: {', '.join(idle)}. Set enable_lora=true." * any(idle)
@@ -63,7 +63,7 @@ def _lora(config: Config) -> str:
     return (
         f"rank {lora.lora_rank}, alpha {lora.alpha:g}, on {' '.join(names)}; "
         f"{_abbreviated(trained_count(model, lora))} parameters are trained, and the rest are "
-        f"frozen in {config.compute.dtype}"
+        f"frozen in {'FP8' if job.recipe and job.recipe.casts_once else job.config.compute.dtype}"
     )
 
 

@@ -60,6 +60,18 @@ def test_a_resumed_run_is_the_uninterrupted_one_though_its_base_has_moved(run, t
     assert metric(tmp_path) == metric(run)
 
 
+def test_a_base_that_is_held_in_fp8_is_named_as_it_is_stored_and_resumes(run, tmp_path):
+    keys = LORA | {"quantization": "fp8", "load_parameters_path": run / "base"}
+    assert "frozen in FP8" in train(tmp_path / "whole", base=keys, checkpoint_period=1).out
+    for steps in 2, 4:
+        train(tmp_path, base=keys, steps=steps)
+    assert metric(tmp_path) == metric(tmp_path / "whole")
+    assert metric(tmp_path) == pytest.approx(metric(run), rel=0.03)
+    records = (folder / "run/checkpoints/3/about/record.json" for folder in (run, tmp_path))
+    wide, narrow = (json.loads(each.read_text())["base"] for each in records)
+    assert narrow == wide
+
+
 def test_the_checkpoint_its_adapter_and_the_merged_model_agree(run, tmp_path):
     """With the sums that PEFT's documentation gives."""
     tensors, adapter = read_tensors(run / "base"), read_tensors(run / "adapter")

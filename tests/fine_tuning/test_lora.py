@@ -5,11 +5,14 @@ import functools
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 from jax.sharding import PartitionSpec
 
 from MaxText.config.load import with_keys
 from MaxText.data.sources import open_source
+from MaxText.models.frozen import cast_once
 from MaxText.models.lora import targets, trained, training_flops
+from MaxText.ops.quantized import quantize
 from MaxText.parallel.weights import partition_specs
 from MaxText.toolkit.hlo.work import gemm_flops
 from MaxText.training.delayed_scaling import empty_history, expected_amaxes
@@ -21,6 +24,7 @@ from MaxText.training.step import (
     lower_step,
 )
 from MaxText.tuning.compiler import StepCompiler
+from tests.fine_tuning import plain_kernel
 from tests.support import default_flags, fp8_matmuls, h100_job, needs_gpu_compiler, tiny_job
 from tests.training.test_equivalence import ROWS, by_name, fill
 
@@ -30,7 +34,8 @@ _INTO_BLOCK = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
 
 
 def evaluate(job, arrays):
-    source, template = open_source(job.config.data, 259, ROWS), abstract_state(job).model
+    source, model = open_source(job.config.data, 259, ROWS), fill(abstract_state(job).model, arrays)
+    model = cast_once(model, job.recipe, job.mesh, consume=False)
 
     def on_device(model, batch):
         expected = expected_amaxes(job, empty_history(job, model))
@@ -40,11 +45,11 @@ def evaluate(job, arrays):
     run = jax.shard_map(
         on_device,
         mesh=job.mesh,
-        in_specs=(partition_specs(template), BATCH_SPEC),
-        out_specs=(PartitionSpec(), partition_specs(trained(template))),
+        in_specs=(partition_specs(model), BATCH_SPEC),
+        out_specs=(PartitionSpec(), partition_specs(trained(model))),
         check_vma=False,
     )
-    loss, gradients = jax.jit(run)(fill(template, arrays), source.rows(0, range(ROWS)))
+    loss, gradients = jax.jit(run)(model, source.rows(0, range(ROWS)))
     return float(loss), by_name(gradients)
 
 
@@ -97,8 +102,10 @@ def through_merged_matrices(**keys):
     ],
     ids=["pooled KV heads", "some linears, ring, passes", "pipeline, context, experts", "fp8"],
 )
-def test_loss_and_gradients_are_those_of_merged_matrices(model, keys, tolerance):
+def test_loss_and_gradients_are_those_of_merged_matrices(model, keys, tolerance, monkeypatch):
     weights, expected_loss, expected = through_merged_matrices(**model)
+    if not model:
+        plain_kernel.stand_in(monkeypatch)
     loss, gradients = evaluate(tiny_job("2x4", **LORA, **model, **keys), weights)
     assert loss == pytest.approx(expected_loss, rel=tolerance / 10)
     assert gradients.keys() == expected.keys()
@@ -126,6 +133,28 @@ def test_the_base_is_held_once_in_the_compute_type():
             assert leaf.dtype == "float32"
         elif leaf.ndim:
             assert name.startswith(".model") and (leaf.dtype == "bfloat16") != ("scale" in name)
+
+
+@pytest.mark.parametrize(("tensor", "layouts"), [(2, 1), (4, 2)], ids=["FSDP", "pooled KV heads"])
+def test_in_fp8_the_base_is_held_as_the_casts_that_a_step_would_make(tensor, layouts):
+    job = tiny_job("1x4", **LORA, quantization="fp8", ici_tensor_parallelism=tensor)
+    model = fill(abstract_state(job).model, through_merged_matrices()[0])
+    wide, held = model.layers, cast_once(model, job.recipe, job.mesh, consume=False).layers
+    qkv = [getattr(wide.self_attn, f"{name}_proj").kernel[...] for name in "qkv"]
+    for before, after, alike, count in (
+        (wide.mlp.up_proj, held.mlp.up_proj, [wide.mlp.up_proj.kernel[...]], layouts),
+        (wide.self_attn.q_proj, held.self_attn.q_proj, qkv, layouts),
+        (wide.self_attn.k_proj, held.self_attn.k_proj, qkv, 1),
+    ):
+        cast = nnx.as_pure(after.held_cast(job.recipe))
+        assert len(cast.values) == count
+        for layer, matrix in enumerate(before.kernel[...]):
+            expected = quantize(matrix, job.recipe, amax=max(abs(x[layer]).max() for x in alike))
+            assert cast.scales[0][layer] == expected.scales[0]
+            for found, bits in zip(
+                cast.values, (expected.values[0], expected.T.values[0])[:count], strict=True
+            ):
+                assert np.asarray(found)[layer].tobytes() == bits.tobytes()
 
 
 def test_no_gradient_of_the_base_is_scattered():
