@@ -79,7 +79,7 @@ def state_after_training(job, split):
 
 
 def test_training_equals_the_update_of_whole_float32_weights_bit_for_bit(monkeypatch):
-    def whole(state, compute):
+    def whole(state, compute, consume=False):
         return master_weights.RunningState(
             state.model, jax.tree.map(lambda _: None, state.model), state.adam
         )
