@@ -30,7 +30,8 @@ def to_batch(rows: Sequence[Sequence[np.ndarray]], length: int) -> Batch:
             ids = np.concatenate([segment[:-1] for segment in row])
             used = np.s_[index, : len(ids)]
             inputs[used] = np.maximum(ids, ~ids)
-            targets[used] = np.maximum(np.concatenate([segment[1:] for segment in row]), -1)
+            following = np.concatenate([segment[1:] for segment in row])
+            targets[used] = np.maximum(following, -1)
             positions[used] = np.arange(len(ids)) - np.repeat(sizes.cumsum() - sizes, sizes)
             segment_ids[used] = np.repeat(np.arange(1, len(row) + 1), sizes)
     return Batch(inputs, targets, positions, segment_ids)
