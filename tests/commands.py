@@ -13,8 +13,6 @@ from pathlib import Path
 from unittest import mock
 
 import jax
-import pytest
-from jax.experimental.compilation_cache import compilation_cache
 
 from MaxText.cli.main import main
 from tests.support import TINY, arguments
@@ -24,26 +22,6 @@ USERS_ENVIRON = {k: v for k, v in os.environ.items() if not k.startswith(("JAX_"
 """Without what conftest.py sets."""
 RUN = TINY | {"run_name": "run", "learning_rate": 0.01, "learning_rate_schedule_steps": 100_000}
 RUN |= {"warmup_steps_fraction": 0, "per_device_batch_size": 4}
-
-
-@pytest.fixture(scope="module", autouse=True)
-def shared_programs(tmp_path_factory):
-    """In a module that imports this, each program is compiled once, whichever process needs it."""
-    settings = {
-        "jax_compilation_cache_dir": str(tmp_path_factory.getbasetemp() / "programs"),
-        "jax_persistent_cache_min_compile_time_secs": 0,
-    }
-    before = {name: getattr(jax.config, name) for name in settings}
-
-    def apply(values):
-        for name, value in values.items():
-            jax.config.update(name, value)
-        compilation_cache.reset_cache()
-
-    with mock.patch.dict(os.environ, {name.upper(): str(v) for name, v in settings.items()}):
-        apply(settings)
-        yield
-        apply(before)
 
 
 @dataclass

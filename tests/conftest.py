@@ -10,15 +10,19 @@ import pytest
 # Before anything imports JAX: tests run on eight virtual CPU devices, whatever the machine has.
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["JAX_NUM_CPU_DEVICES"] = "8"
-if "TESTS_KERNEL_CACHE" not in os.environ:  # workers inherit it
-    _kernels = tempfile.TemporaryDirectory(prefix="kernels")
-    os.environ["TESTS_KERNEL_CACHE"] = f"{_kernels.name}/cache"  # XLA replaces it atomically
+# Each program, and each GPU kernel, is compiled once in a run, whichever process needs it first.
+if "TESTS_CACHE" not in os.environ:  # workers inherit it
+    _cache = tempfile.TemporaryDirectory(prefix="compiled")
+    os.environ["TESTS_CACHE"] = _cache.name
+os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{os.environ['TESTS_CACHE']}/programs"
+os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0"
 _flags = [
     # Tiny models spend their time in code generation. check_wheel.py runs without these flags.
     "--xla_backend_optimization_level=0",
+    "--xla_cpu_parallel_codegen_split_count=1",  # no core is idle, and each part has a cost
     # GPU kernels cannot be timed here, and steps have most of theirs in common.
     "--xla_gpu_autotune_level=0",
-    f"--xla_gpu_kernel_cache_file={shlex.quote(os.environ['TESTS_KERNEL_CACHE'])}",
+    f"--xla_gpu_kernel_cache_file={shlex.quote(os.environ['TESTS_CACHE'])}/kernels",
     "--xla_gpu_enable_triton_gemm=false",  # as in the default preset
 ]
 if platform.machine() == "x86_64":

@@ -11,7 +11,7 @@ import pytest
 from MaxText.data.files import find_files
 from MaxText.data.tokenizer.byte import BOS, EOS
 from MaxText.errors import UserError
-from tests.commands import command, metric, shared_programs, train, two_processes  # noqa: F401
+from tests.commands import command, metric, train, two_processes
 from tests.data.corpora import first_row, parquet, prose, source_of
 from tests.fake_bucket import Blob, FakeBucket
 from tests.search.test_tune import SHORT, tune_with_model

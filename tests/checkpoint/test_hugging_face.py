@@ -22,7 +22,7 @@ from tests.checkpoint.hugging_face_models import (
     read_tensors,
     write_model,
 )
-from tests.commands import command, metric, shared_programs, train  # noqa: F401
+from tests.commands import command, metric, train
 
 NO_SIZES = {"run_name": "run", "max_target_length": 32, "dtype": "float32", "steps": 1}
 

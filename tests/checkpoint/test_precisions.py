@@ -7,7 +7,7 @@ from etils import epath
 
 from MaxText.checkpoint.native import open_checkpoint
 from MaxText.errors import UserError
-from tests.commands import metric, shared_programs, train  # noqa: F401
+from tests.commands import metric, train
 
 DELAYED = {"quantization": "te_fp8_delayedscaling", "checkpoint_period": 1}
 

@@ -11,7 +11,7 @@ import pytest
 from etils import epath
 
 from MaxText.checkpoint.orbax_arrays import open_arrays
-from tests.commands import ROOT, metric, shared_programs, train  # noqa: F401
+from tests.commands import ROOT, metric, train
 
 SIZES = {"base_emb_dim": 8, "base_mlp_dim": 8, "base_num_query_heads": 2, "base_num_kv_heads": 1}
 SIZES |= {"head_dim": 2, "vocab_size": 16}

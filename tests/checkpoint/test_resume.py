@@ -21,7 +21,6 @@ from tests.commands import (
     entries,
     metric,
     run_arguments,
-    shared_programs,  # noqa: F401
     train,
 )
 

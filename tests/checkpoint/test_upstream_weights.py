@@ -7,7 +7,7 @@ import orbax.checkpoint as ocp
 import pytest
 
 from tests.checkpoint.hugging_face_models import our_logits, plain_logits, read_tensors, write_model
-from tests.commands import command, metric, shared_programs, train  # noqa: F401
+from tests.commands import command, metric, train
 
 
 @pytest.mark.parametrize(

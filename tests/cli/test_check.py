@@ -12,7 +12,7 @@ from MaxText.check.setup import differences
 from MaxText.toolkit import Target, Topology
 from MaxText.toolkit.hardware.wire import KINDS, Group
 from MaxText.training.job import make_job
-from tests.commands import command, shared_programs, two_processes  # noqa: F401
+from tests.commands import command, two_processes
 from tests.support import TINY, arguments, h100_job, needs_gpu_compiler, tiny_job
 
 TWO_HOSTS = {"script": "tools/check.py", "topology": "2x1", "dcn_fsdp_parallelism": 2}

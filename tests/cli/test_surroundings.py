@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 
-from tests.commands import ROOT, Process, entries, shared_programs  # noqa: F401
+from tests.commands import ROOT, Process, entries
 from tests.support import TINY, arguments, needs_gpu_compiler
 
 ASCII = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}

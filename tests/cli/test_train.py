@@ -13,7 +13,7 @@ import pytest
 
 from MaxText.text import progress
 from MaxText.training import loop, metric_files
-from tests.commands import ROOT, metric, shared_programs, train  # noqa: F401
+from tests.commands import ROOT, metric, train
 
 STEPS = 12
 UPSTREAM_KEYS = {

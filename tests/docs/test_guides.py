@@ -13,7 +13,7 @@ import pytest
 
 from MaxText import toolkit
 from tests.checkpoint.hugging_face_models import write_model
-from tests.commands import ROOT, USERS_ENVIRON, command, shared_programs  # noqa: F401
+from tests.commands import ROOT, USERS_ENVIRON, command
 from tests.docs.pages import GUIDES, blocks, commands
 from tests.fine_tuning.chat_cases import write_tokenizer
 from tests.support import needs_gpu_compiler

@@ -18,7 +18,7 @@ from tests.checkpoint.hugging_face_models import (
     read_tensors,
     write_model,
 )
-from tests.commands import ROOT, command, metric, shared_programs, train  # noqa: F401
+from tests.commands import ROOT, command, metric, train
 
 RUN = {"run_name": "run", "max_target_length": 16, "per_device_batch_size": 2, "steps": 4}
 RUN |= {"dataset_type": "synthetic", "learning_rate": 0.02, "learning_rate_schedule_steps": 99}

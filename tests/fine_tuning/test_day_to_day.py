@@ -10,7 +10,7 @@ import pytest
 from MaxText.cli import generate
 from MaxText.data.tokenizer import load_tokenizer
 from MaxText.text import progress
-from tests.commands import RUN, command, metric, shared_programs, train  # noqa: F401
+from tests.commands import RUN, command, metric, train
 from tests.data.corpora import json_lines, write
 from tests.fine_tuning.chat_cases import template_of, turns, write_tokenizer
 

@@ -15,7 +15,7 @@ from MaxText.training.sampling import logits_function
 from MaxText.training.state import abstract_state, initial_state
 from MaxText.training.step import BATCH_SPEC, loss_and_gradients
 from tests.checkpoint.hugging_face_models import write_model
-from tests.commands import metric, shared_programs, train  # noqa: F401
+from tests.commands import metric, train
 from tests.data.corpora import json_lines, write
 from tests.support import tiny_job
 from tests.training.test_equivalence import by_name, fill

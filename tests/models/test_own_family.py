@@ -19,7 +19,7 @@ from MaxText.training.residuals import residuals
 from MaxText.training.state import abstract_state
 from MaxText.training.step import loss_and_gradients
 from tests.checkpoint.hugging_face_models import assert_same_bits, read_tensors
-from tests.commands import command, metric, shared_programs, train  # noqa: F401
+from tests.commands import command, metric, train
 from tests.support import TINY, arguments, needs_gpu_compiler, run_on_mesh, tiny_job
 
 # Twice a pattern of two, and one left over.

@@ -8,7 +8,7 @@ import pytest
 from MaxText.config.schema import ClusterConfig
 from MaxText.errors import UserError
 from MaxText.runtime.launchers import Membership, find_membership, idle_nodes
-from tests.commands import entries, metric, shared_programs, train, two_processes  # noqa: F401
+from tests.commands import entries, metric, train, two_processes
 
 SLURM = {"SLURM_STEP_NUM_TASKS": "16", "SLURM_PROCID": "11", "SLURM_LOCALID": "3"}
 OPEN_MPI = {

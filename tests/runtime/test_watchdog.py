@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from MaxText.runtime import watchdog
-from tests.commands import ROOT, shared_programs, two_processes  # noqa: F401
+from tests.commands import ROOT, two_processes
 
 TICK = 2.0
 

@@ -18,7 +18,7 @@ from MaxText.toolkit.hlo.module import Module
 from MaxText.toolkit.profile import costed_ops
 from MaxText.training.job import make_job
 from MaxText.tuning.folder import program_facts, read_tuning
-from tests.commands import ROOT, shared_programs, train  # noqa: F401
+from tests.commands import ROOT, train
 from tests.support import arguments
 
 KEYS = {"base_emb_dim": 16, "base_mlp_dim": 16, "base_num_decoder_layers": 2, "head_dim": 8}

@@ -11,7 +11,7 @@ from MaxText.search.first_program import first_program
 from MaxText.text.tables import GIB
 from MaxText.training.residuals import residuals
 from MaxText.tuning.compiler import target_of
-from tests.commands import metric, shared_programs, train  # noqa: F401
+from tests.commands import metric, train
 from tests.support import default_flags, h100_job, needs_gpu_compiler, tiny_job
 
 EVERYTHING = ("context", "out_proj", "qkv_proj", "mlpwi_0", "mlpwi_1")

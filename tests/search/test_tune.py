@@ -19,7 +19,7 @@ from MaxText.training.step import lower_step
 from MaxText.tuning.compiler import StepCompiler
 from MaxText.tuning.folder import read_tuning
 from MaxText.tuning.overrides import Overrides, overridden_job
-from tests.commands import ROOT, RUN, command, shared_programs, train  # noqa: F401
+from tests.commands import ROOT, RUN, command, train
 from tests.support import TINY, arguments, h100_job, needs_gpu_compiler, tiny_job
 
 pytestmark = needs_gpu_compiler

@@ -14,7 +14,7 @@ from MaxText.search.candidate import Predicted
 from MaxText.search.tune import predictor
 from MaxText.toolkit import Topology, resolve_flags
 from MaxText.tuning.folder import read_tuning, tuned_job, write_settings
-from tests.commands import RUN, command, metric, shared_programs, train  # noqa: F401
+from tests.commands import RUN, command, metric, train
 from tests.support import TINY, arguments, needs_gpu_compiler, tiny_job
 
 JOB = RUN | {"topology": "1x2", "base_num_decoder_layers": 1, "scan_layers": False}

@@ -19,7 +19,6 @@ from tests.commands import (
     command,
     metric,
     run_arguments,
-    shared_programs,  # noqa: F401
     train,
 )
 
