@@ -3,16 +3,20 @@
 import functools
 import gc
 import importlib.util
+from unittest import mock
 
 import jax
 import pytest
 from jax.sharding import PartitionSpec
 
+from MaxText import jax_private
 from MaxText.config.load import load_config
 from MaxText.ops.quantized import FP8_SCOPE
 from MaxText.parallel.weights import partition_specs
 from MaxText.toolkit import Topology, resolve_flags
 from MaxText.toolkit.hardware.gpu import compile_only_devices, load_gpu
+from MaxText.toolkit.hlo.module import Module
+from MaxText.toolkit.schedule.hook import SchedulePass
 from MaxText.training.job import make_job
 from MaxText.training.step import BATCH_SPEC
 
@@ -71,6 +75,28 @@ def default_flags(more=""):
     """The default preset, as options of one compile: it is too late to set XLA_FLAGS."""
     preset = resolve_flags("default", environ={}).environment["XLA_FLAGS"]
     return resolve_flags("default", compile_xla_flags=f"{preset} {more}", environ={})
+
+
+def scheduled_hlo(compiler):
+    """The ops for a GPU, in their final order. It stops XLA there, since making their kernels takes
+    most of a compile. Without our schedule pass there is nowhere to stop."""
+    found, apply = [], SchedulePass.apply
+
+    def apply_and_stop(schedule_pass, serialized):
+        found.append(apply(schedule_pass, serialized) or serialized)
+        raise RuntimeError("that is far enough")
+
+    try:
+        with mock.patch.object(SchedulePass, "apply", apply_and_stop):
+            return jax_private.serialized_hlo(compiler.compile(check=False).compiled)
+    except jax.errors.JaxRuntimeError as error:
+        if "far enough" not in str(error):
+            raise
+    return found[0]
+
+
+def scheduled(compiler):
+    return Module.parse(scheduled_hlo(compiler))
 
 
 def fp8_matmuls(module):

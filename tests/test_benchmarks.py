@@ -1,5 +1,6 @@
 """The benchmarks need a GPU to mean anything, but should not rot without one."""
 
+import os
 import re
 import runpy
 import subprocess
@@ -18,7 +19,8 @@ def test_compare_times_and_traces_a_workload(tmp_path):
     variant = " ".join(arguments(**keys, overlap="none")[1:])
     options = ["--rounds=1", "--seconds=0.1", f"--output={tmp_path}"]
     command = [sys.executable, ROOT / "benchmarks/compare.py", "mixtral-4", variant, *options]
-    result = subprocess.run(command, env=USERS_ENVIRON, capture_output=True, text=True, timeout=300)
+    environ = USERS_ENVIRON | {"XLA_FLAGS": os.environ["XLA_FLAGS"]}
+    result = subprocess.run(command, env=environ, capture_output=True, text=True, timeout=300)
     assert result.returncode == 0, result.stderr
     _, _, median, _, exposed, *_ = result.stdout.splitlines()[-1].split("|")
     assert float(median) > 0 and "tensor" in exposed

@@ -12,10 +12,10 @@ from MaxText.ops.quantized import quantize
 from MaxText.toolkit.hlo import work
 from MaxText.toolkit.hlo.scopes import phase, scope
 from MaxText.toolkit.memory.estimate import MemoryEstimate
-from MaxText.tuning.compiler import StepCompiler, widened_matmuls
+from MaxText.tuning.compiler import StepCompiler
 from tests.experts.test_kernel import products
 from tests.ops.test_kernels_compiled import ops_of
-from tests.support import default_flags, fp8_matmuls, h100_job, needs_gpu_compiler
+from tests.support import default_flags, fp8_matmuls, h100_job, needs_gpu_compiler, scheduled
 
 pytestmark = needs_gpu_compiler
 
@@ -108,6 +108,7 @@ def test_the_grouped_matmul_takes_fp8():
 
 
 def test_experts_multiply_in_fp8():
-    narrow = program(**CAPPED, quantization="fp8", overlap="none", num_experts=16)
-    assert widened_matmuls(narrow) is None
-    assert sum("mlp/experts" in scope(op.op_name) for op in fp8_matmuls(narrow.module)) == 3 + 2 + 6
+    job = h100_job("1x8", **KEYS | CAPPED, quantization="fp8", overlap="none", num_experts=16)
+    matmuls = fp8_matmuls(scheduled(StepCompiler(job, 1, default_flags())))
+    assert all(x.shape.dtype.startswith("f8") for op in matmuls for x in op.operands[:2])
+    assert sum("mlp/experts" in scope(op.op_name) for op in matmuls) == 3 + 2 + 6

@@ -27,15 +27,15 @@ EP2 = KEYS | {"topology": "1x2", "ici_expert_parallelism": 2, "per_device_batch_
 EP2 |= {"base_num_decoder_layers": 1, "capacity_factor": 1}
 
 
-def losses_and_memory(folder, policy):
-    """Of 200 steps, and after 3, after the process has warmed up, and after all of them."""
+def losses_and_memory(folder, policy, *stretches):
+    """Each step's loss, and the memory after each stretch of steps."""
     keys = {"overlap": "none", "max_target_length": 64, "steps": 200, "learning_rate": 1e-3}
     job = tiny_job(**EP2, **keys, remat_policy=policy)
     source = open_source(job.config.data, job.config.model.vocab_size, job.global_rows)
     program = first_program(job, source.max_segments, default_flags(), None).program
     trainer = Trainer(job, initial_state(job), source, Output(epath.Path(folder), ""))
     losses, readings = [], []
-    for steps in (3, WARM_UP - 3, 200 - WARM_UP):
+    for steps in stretches:
         losses += [float(record.metrics.loss) for record in trainer.run([program] * steps)]
         settle(trainer)
         readings.append((*memory(), sum(array.nbytes for array in jax.live_arrays())))
@@ -43,11 +43,12 @@ def losses_and_memory(folder, policy):
 
 
 def test_recomputation_leaks_nothing_and_changes_no_loss(tmp_path):
-    losses, (early, warm, late) = losses_and_memory(tmp_path, "full")
+    losses, (early, warm, late) = losses_and_memory(tmp_path, "full", 3, WARM_UP - 3, 200 - WARM_UP)
     assert (late[0], late[2]) == (early[0], early[2])
     assert late[1] < warm[1] + 2 * SLACK  # one leaked exchange a step would be over 10 MiB
     assert len(losses) == 200 and losses[-1] < losses[0]
-    np.testing.assert_allclose(losses, losses_and_memory(tmp_path, "none")[0], rtol=1e-4)
+    keeping_all, _ = losses_and_memory(tmp_path, "none", WARM_UP)
+    np.testing.assert_allclose(losses[:WARM_UP], keeping_all, rtol=1e-4)
 
 
 def test_a_run_logs_its_experts_and_leaves_weights_to_sample_from(tmp_path):

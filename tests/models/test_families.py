@@ -19,7 +19,7 @@ from MaxText.tuning.compiler import StepCompiler
 from tests.checkpoint.hugging_face_models import MISTRAL, our_logits
 from tests.commands import command
 from tests.models.test_own_family import assert_near, gradients, random_weights
-from tests.support import default_flags, h100_job, needs_gpu_compiler, tiny_job
+from tests.support import default_flags, h100_job, needs_gpu_compiler, scheduled, tiny_job
 
 GEMMA = {"decoder_block": "gemma3", "sliding_window_size": 3, "attention_pattern": "LG"}
 GEMMA |= {"local_rope_max_timescale": 50, "vocab_size": 288}
@@ -43,7 +43,7 @@ def test_a_window_is_counted_as_the_keys_that_it_sees():
 def test_cudnn_is_given_the_window_and_priced_by_it():
     keys = GEMMA | {"sliding_window_size": 512, "base_num_decoder_layers": 1, "base_emb_dim": 128}
     job = h100_job("1x1", **keys, base_mlp_dim=128, per_device_batch_size=1, remat_policy="none")
-    ops = StepCompiler(job, 1, default_flags()).compile(check=False).module.ops()
+    ops = scheduled(StepCompiler(job, 1, default_flags())).ops()
     flops = sorted(work.attention_flops(op) for op in ops if work.is_attention(op))
     assert flops == [2 * matmuls * 2048 * 16 * 128 * (512 - 64) for matmuls in (2, 5)]
 

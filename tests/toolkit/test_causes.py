@@ -7,10 +7,11 @@ import pytest
 
 from MaxText.config.keys import FIELDS
 from MaxText.parallel import collectives
+from MaxText.toolkit import Compiler, resolve_flags
 from MaxText.toolkit.hlo.module import Module
 from MaxText.toolkit.report.causes import Cause
 from MaxText.training.step import lower_step
-from tests.support import TINY, h100_job, needs_gpu_compiler
+from tests.support import TINY, h100_job, needs_gpu_compiler, scheduled_hlo
 from tests.toolkit.builders import (
     FSDP,
     Hlo,
@@ -223,8 +224,9 @@ def our_models_layer_collectives(tmp_path, overlap):
         "xla_gpu_all_gather_combine_threshold_bytes": 2**29,
         "xla_gpu_reduce_scatter_combine_threshold_bytes": 2**29,
     }
-    compiled = lower_step(h100_job("1x2", **TINY | keys), 1).compile(options)
-    data = compiled.runtime_executable().hlo_modules()[0].as_serialized_hlo_module_proto()
+    job, flags = h100_job("1x2", **TINY | keys), resolve_flags("none", environ={})
+    compiler = Compiler(lower_step(job, 1), job.mesh, flags=flags, max_moves=0, options=options)
+    data = scheduled_hlo(compiler)
     report = report_of(write_trace(tmp_path, data, replay(Module.parse(data)), mesh={"tensor": 2}))
     return [row for row in report.collectives if "layer" in row.place]
 

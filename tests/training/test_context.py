@@ -14,8 +14,8 @@ from MaxText.ops.context_attention import attention_over
 from MaxText.parallel.context import RowSplit
 from MaxText.toolkit.hlo import work
 from MaxText.training.residuals import residuals
-from tests.support import h100_job, needs_gpu_compiler, tiny_job
-from tests.training.test_equivalence import assert_matches_one_device, compiled_for_gpu
+from tests.support import h100_job, needs_gpu_compiler, scheduled, tiny_job
+from tests.training.test_equivalence import assert_matches_one_device, gpu_compiler
 
 LENGTH, DEVICES = 32, 4
 ALL_GATHER = {"context_parallel_strategy": "all_gather"}
@@ -146,7 +146,7 @@ def test_on_h100s_a_device_has_its_share_of_attention_and_exchanges_beside_it(st
         context_parallel_strategy=strategy,
         remat_policy="minimal_with_context",
     )
-    module = compiled_for_gpu(job)
+    module = scheduled(gpu_compiler(job))
     ops = module.entry.instructions
     whole_row = 7 * 65536**2 * 4096  # two matmuls forward and five backward, each half masked
     assert sum(map(work.attention_flops, filter(work.is_attention, ops))) == whole_row / 4

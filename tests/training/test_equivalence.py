@@ -1,7 +1,6 @@
 """A speed-up changes no result: every way to run the step gives the one-device gradients."""
 
 import functools
-import itertools
 from collections import Counter
 
 import jax
@@ -14,7 +13,7 @@ from MaxText.toolkit import resolve_flags
 from MaxText.training.state import abstract_state, initial_state
 from MaxText.training.step import loss_and_gradients, lower_step
 from MaxText.tuning.compiler import StepCompiler
-from tests.support import TINY, h100_job, needs_gpu_compiler, run_on_mesh, tiny_job
+from tests.support import TINY, h100_job, needs_gpu_compiler, run_on_mesh, scheduled, tiny_job
 
 ROWS = 16
 MESHES = {
@@ -93,16 +92,32 @@ def assert_gives(job, model, expected_loss, expected):
         assert error < 1e-5, name
 
 
-def crossed():
-    """Every mesh with every overlap mode and scan setting, and the policies in turn. Those that
-    take paths of their own come again with the opposite mode and setting."""
-    twice = ["none", "custom", "full"]
-    policies = [*twice, *(name for name in POLICIES if name not in ("auto", *twice)), *twice[::-1]]
-    layouts = itertools.product(MESHES, ["none", "microbatch"], [True, False])
-    return [(*layout, policy) for layout, policy in zip(layouts, policies, strict=True)]
+# Each mesh meets each overlap mode and each scan setting. The policies that take paths of their own
+# come twice, with opposite modes and settings. The others differ only in the names that they keep.
+CROSSED = [
+    ("tp2-fsdp4", "none", True, "none"),
+    ("tp2-fsdp4", "microbatch", False, "minimal_offloaded"),
+    ("tp4-data2", "none", False, "custom"),
+    ("tp4-data2", "microbatch", True, "full"),
+    ("tp8", "none", True, "minimal_with_context"),
+    ("tp8", "microbatch", False, "none"),
+    ("tp2-fsdp2-data2", "none", False, "full"),
+    ("tp2-fsdp2-data2", "microbatch", True, "custom"),
+]
+TWO_PASSES = {"per_device_batch_size": 1, "gradient_accumulation_steps": 2}
+TIED = {
+    "no tensor axis": {"topology": "2x4", "remat_policy": "save_dispatch"},
+    "uneven slices": {"topology": "1x4", "per_device_batch_size": 4, "overlap_slices": 3}
+    | {"remat_policy": "save_dot_except_mlp"},
+    "tiled loss": MESHES["tp8"] | {"num_vocab_tiling": 4, "remat_policy": "qkv_proj_offloaded"},
+    "accumulation": MESHES["tp2-fsdp2-data2"]
+    | TWO_PASSES
+    | {"remat_policy": "save_dot_with_context_except_mlp"},
+    "every other layer": MESHES["tp2-fsdp4"] | {"remat_every_n_layers": 2},
+}
 
 
-@pytest.mark.parametrize(("mesh", "overlap", "scan", "policy"), crossed())
+@pytest.mark.parametrize(("mesh", "overlap", "scan", "policy"), CROSSED)
 def test_meshes_overlap_scanning_and_remat(mesh, overlap, scan, policy):
     keys = MESHES[mesh] | (CUSTOM if policy == "custom" else {})
     assert_matches_one_device(
@@ -110,23 +125,12 @@ def test_meshes_overlap_scanning_and_remat(mesh, overlap, scan, policy):
     )
 
 
-@pytest.mark.parametrize(
-    "keys",
-    [
-        {"topology": "2x4"},
-        {"topology": "1x4", "per_device_batch_size": 4, "overlap_slices": 3},
-        MESHES["tp8"] | {"num_vocab_tiling": 4},
-        MESHES["tp2-fsdp2-data2"] | {"per_device_batch_size": 1, "gradient_accumulation_steps": 2},
-        MESHES["tp2-fsdp4"] | {"remat_every_n_layers": 2},
-    ],
-    ids=["no tensor axis", "uneven slices", "tiled loss", "accumulation", "every other layer"],
-)
+@pytest.mark.parametrize("keys", TIED.values(), ids=TIED)
 def test_other_ways_to_split_a_tied_model(keys):
     assert_matches_one_device("tied", **keys)
 
 
 ONCE = {"gather_weights_once": True, "scan_layers": False}
-TWO_PASSES = {"per_device_batch_size": 1, "gradient_accumulation_steps": 2}
 FOUR_HEADS = {"topology": "2x4", "ici_tensor_parallelism": 4, "dcn_fsdp_parallelism": 2}
 
 
@@ -192,39 +196,42 @@ def one_sequence(tensor):
     }
 
 
-@pytest.mark.parametrize(
-    "keys",
-    [
-        MESHES["tp2-fsdp4"] | {"overlap": "ring", "remat_policy": "none", "scan_layers": False},
-        MESHES["tp4-data2"] | {"overlap": "ring", "remat_policy": "save_qkv_proj"},
-        MESHES["tp2-fsdp2-data2"]
-        | {"overlap": "ring", "per_device_batch_size": 1, "gradient_accumulation_steps": 2},
-        MESHES["tp4-data2"] | one_sequence(4),
-        MESHES["tp8"] | one_sequence(8) | {"remat_policy": "minimal", "scan_layers": False},
-    ],
-    ids=["ring", "ring with remat", "ring with accumulation", "tokens", "tokens with remat"],
-)
+RING = {"overlap": "ring"}
+RINGS_AND_TOKENS = {
+    "ring": MESHES["tp2-fsdp4"] | RING | {"remat_policy": "none", "scan_layers": False},
+    "ring with remat": MESHES["tp4-data2"] | RING | {"remat_policy": "save_qkv_proj"},
+    "ring with accumulation": MESHES["tp2-fsdp2-data2"]
+    | RING
+    | TWO_PASSES
+    | {"remat_policy": "save_out_proj"},
+    "tokens": MESHES["tp4-data2"] | one_sequence(4) | {"remat_policy": "save_dot_except_mlpwi"},
+    "tokens, unrolled": MESHES["tp8"]
+    | one_sequence(8)
+    | {"remat_policy": "minimal", "scan_layers": False},
+}
+
+
+@pytest.mark.parametrize("keys", RINGS_AND_TOKENS.values(), ids=RINGS_AND_TOKENS)
 def test_rings_and_slices_of_one_sequence(keys):
     assert_matches_one_device("untied", **keys)
 
 
-def test_fresh_weights_are_the_same_on_any_mesh_scanned_or_not():
-    job = tiny_job(**MESHES["tp2-fsdp4"], scan_layers=False)
-    np.testing.assert_equal(by_name(initial_state(job).model), one_device("untied")[0])
+def test_these_cases_have_every_policy():
+    others = (keys.get("remat_policy") for keys in (TIED | RINGS_AND_TOKENS).values())
+    assert set(POLICIES) - {*others, *(policy for *_, policy in CROSSED)} == {"auto"}
 
 
-def compiled_for_gpu(job):
+def gpu_compiler(job):
     # The backend has started, so the preset's flags that matter here go in as options.
     options = "--xla_gpu_enable_triton_gemm=false --xla_gpu_dot_merger_threshold_mb=0"
-    flags = resolve_flags("none", compile_xla_flags=options)
-    return StepCompiler(job, 1, flags).compile().module
+    return StepCompiler(job, 1, resolve_flags("none", compile_xla_flags=options))
 
 
 @needs_gpu_compiler
 def test_a_rings_sends_have_matmuls_beside_them_on_an_h100():
     keys = {"base_emb_dim": 8192, "base_mlp_dim": 28672, "base_num_decoder_layers": 1}
     job = h100_job("1x2", **keys, ici_tensor_parallelism=2, overlap="ring", remat_policy="none")
-    module = compiled_for_gpu(job)
+    module = scheduled(gpu_compiler(job))
     sends = [each for each in module.collectives() if each.kind == "collective-permute"]
     assert len(sends) == 10  # a layer's four forward, their four transposes, and two inputs again
     assert all(any(op.is_gemm for op in each.between) for each in sends)

@@ -17,8 +17,8 @@ from MaxText.training.delayed_scaling import empty_history, expected_amaxes, rem
 from MaxText.training.state import abstract_state, initial_state
 from MaxText.training.step import BATCH_SPEC, loss_and_gradients
 from MaxText.tuning.compiler import widened_matmuls
-from tests.support import TINY, fp8_matmuls, h100_job, needs_gpu_compiler, tiny_job
-from tests.training.test_equivalence import by_name, compiled_for_gpu, fill
+from tests.support import TINY, fp8_matmuls, h100_job, needs_gpu_compiler, scheduled, tiny_job
+from tests.training.test_equivalence import by_name, fill, gpu_compiler
 
 ROWS = 4
 MODEL = {
@@ -149,13 +149,13 @@ ON_H100S = MODEL | {
     "per_device_batch_size": 1,
     "scan_layers": False,
     "remat_policy": "none",
-    "scheduler": "xla",
 }
 
 
 @needs_gpu_compiler
 def test_on_an_h100_matmuls_and_gathers_are_narrow_and_slices_stay_apart():
-    module = compiled_for_gpu(h100_job("1x4", **ON_H100S, quantization="fp8"))
+    job = h100_job("1x4", **ON_H100S, quantization="fp8", scheduler="xla")
+    module = gpu_compiler(job).compile().module
     matmuls = fp8_matmuls(module)
     assert len(matmuls) == 2 * 5 * 3  # slices x (QKV, O, gate, up, down) x directions
     assert {op.custom_call_target for op in matmuls} == {"__cublas$lt$matmul$f8"}
@@ -193,7 +193,7 @@ def test_fast_accumulation_is_refused_without_fp8(quantization):
 def test_matmuls_are_narrow_with_two_layers_in_an_iteration_and_no_fsdp():
     keys = {"base_num_decoder_layers": 4, "scan_layers": True, "scan_unroll": 2}
     keys |= {"ici_tensor_parallelism": 1, "quantization": "fp8", "fused_kernels": False}
-    matmuls = fp8_matmuls(compiled_for_gpu(h100_job("1x1", **ON_H100S | keys)))
+    matmuls = fp8_matmuls(scheduled(gpu_compiler(h100_job("1x1", **ON_H100S | keys))))
     assert {op.custom_call_target for op in matmuls} == {"__cublas$lt$matmul$f8"}
 
 

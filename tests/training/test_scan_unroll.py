@@ -13,8 +13,8 @@ from tests.support import TINY, h100_job, needs_gpu_compiler, tiny_job
 
 KEYS = {"topology": "1x4", "ici_tensor_parallelism": 2, "base_num_decoder_layers": 4}
 MODELS = {
-    "offloaded": {"remat_policy": "qkv_proj_offloaded"},
-    "experts": {"num_experts": 4, "num_experts_per_tok": 2, "load_balance_loss_weight": 0.1},
+    "experts, offloaded": {"num_experts": 4, "num_experts_per_tok": 2}
+    | {"load_balance_loss_weight": 0.1, "remat_policy": "qkv_proj_offloaded"},
     "delayed scaling": {"quantization": "te_fp8_delayedscaling", "overlap": "none"},
 }
 

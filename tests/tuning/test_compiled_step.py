@@ -3,18 +3,17 @@
 import functools
 from collections import Counter
 from typing import get_args
-from unittest import mock
 
 import jax
 import pytest
 
 from MaxText.config.schema.model import RematPolicy
 from MaxText.toolkit import Profile
-from MaxText.toolkit.hlo.module import Module
 from MaxText.toolkit.hlo.scopes import layer_slices, phase
 from MaxText.toolkit.profile import costed_ops, free_ops
 from MaxText.toolkit.schedule import hook
 from MaxText.tuning.compiler import StepCompiler, derived_options
+from tests import support
 from tests.support import default_flags, h100_job, needs_gpu_compiler
 
 pytestmark = [needs_gpu_compiler, pytest.mark.skipif(not hook.AVAILABLE, reason="needs jax 0.11.2")]
@@ -42,21 +41,8 @@ def compiled(overlap, flags="", **keys):
     return program(overlap, flags, **keys).module
 
 
-def scheduled(overlap, **keys):
-    """The final ops in their final order. It stops before their kernels take most of the time."""
-    found, apply = [], hook.SchedulePass.apply
-
-    def apply_and_stop(schedule_pass, serialized):
-        if result := apply(schedule_pass, serialized):
-            found.append(Module.parse(result))
-            raise RuntimeError("that is far enough")
-
-    with (
-        mock.patch.object(hook.SchedulePass, "apply", apply_and_stop),
-        pytest.raises(jax.errors.JaxRuntimeError, match="far enough"),
-    ):
-        compiler(overlap, "", **keys).compile(check=False)
-    return found[0]
+def scheduled(overlap, flags="", **keys):
+    return support.scheduled(compiler(overlap, flags, **keys))
 
 
 def ops(module):
@@ -73,7 +59,7 @@ def is_covered(collective):
 
 @pytest.mark.parametrize("flags", ["", LARGE_THRESHOLDS], ids=["default", "512 MiB thresholds"])
 def test_microbatches_put_a_gemm_beside_most_collectives(flags):
-    collectives = activation_collectives(compiled("microbatch", flags))
+    collectives = activation_collectives((scheduled if flags else compiled)("microbatch", flags))
     in_layers = [each for each in collectives if layer_slices(each.op_name)]
     forward = [each for each in in_layers if phase(each.op_name) == "forward"]
     assert [(each.pieces, layer_slices(each.op_name)) for each in forward] == [(1, 1)] * 8

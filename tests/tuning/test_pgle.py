@@ -23,7 +23,7 @@ from tests.commands import (
 )
 
 BASE = RUN | {"topology": "1x2", "ici_tensor_parallelism": 2, "enable_checkpointing": False}
-BASE |= {"steps": 14}
+BASE |= {"steps": 16}
 FULL_COVERAGE = r"for ([1-9]\d*) of \1 collectives and ([1-9]\d*) of \2 other ops\."
 
 
@@ -66,9 +66,12 @@ def test_capture_writes_the_trace_the_program_and_a_cost_for_every_op(captured):
     assert "2 steps on 2 CPU devices" in command("report", folder).out
 
 
-@pytest.mark.parametrize(("milliseconds", "winner"), [(90, "recompiled"), (110, "first")])
-def test_in_place_it_keeps_the_faster_program_and_every_step_trains(
-    tmp_path, monkeypatch, plain_losses, compiled, milliseconds, winner
+@pytest.mark.parametrize(
+    ("milliseconds", "winner", "first"),
+    [(90, "recompiled", 0), (110, "first", 2), (110, "first", 3)],
+)
+def test_in_place_it_keeps_the_faster_program_and_never_meets_the_users_trace(
+    tmp_path, monkeypatch, plain_losses, compiled, milliseconds, winner, first
 ):
     profiled, dispatch, record = [], loop.Trainer._dispatch, loop.StepRecord
 
@@ -82,12 +85,19 @@ def test_in_place_it_keeps_the_faster_program_and_every_step_trains(
 
     monkeypatch.setattr(loop.Trainer, "_dispatch", noted)
     monkeypatch.setattr(loop, "StepRecord", timed)
-    out = train(tmp_path, base=BASE, pgle=True).out
+    keys = {"profiler": "xplane", "skip_first_n_steps_for_profiler": first, "profiler_steps": 2}
+    out = train(tmp_path, base=BASE, pgle=True, **keys).out
     assert re.search(FULL_COVERAGE, out)
     assert f"100.0 ms a step without the profile and {milliseconds}.0 ms with it" in out
     assert f"Keeping the {winner} program" in out
     assert profiled[-3:] == [winner == "recompiled"] * 3
     assert metric(tmp_path) == plain_losses
+
+    assert f"Traced steps {first} to {first + 1}" in out
+    for under in ("tensorboard", "tuning"):  # the first is where upstream puts it
+        [file] = (tmp_path / "run" / under).glob("plugins/profile/*/*.xplane.pb")
+        assert "2 steps on 2 CPU devices" in command("report", file).out
+    assert "tensorboard" in find_capture(tmp_path / "run")[0].parts
 
 
 def test_a_stored_profile_is_reused_with_no_new_trace(tmp_path, captured, plain_losses, compiled):
@@ -165,27 +175,7 @@ def test_traces_that_cannot_be_written_stop_a_capture_and_not_a_run(tmp_path, pl
     assert "cannot be written" in capture.err
 
 
-def test_a_run_too_short_to_profile_says_so(tmp_path):
-    assert (
-        "PGLE: off, as it needs more than 3" in train(tmp_path, base=BASE, pgle=True, steps=3).out
-    )
-
-
-@pytest.mark.parametrize("first", [0, 2, 3])
-def test_the_users_trace_is_where_upstream_puts_it_and_never_meets_ours(
-    tmp_path, plain_losses, first
-):
-    keys = {"profiler": "xplane", "skip_first_n_steps_for_profiler": first, "profiler_steps": 2}
-    out = train(tmp_path, base=BASE, pgle=True, **keys).out
-    assert f"Traced steps {first} to {first + 1}" in out and "Keeping the" in out
-    for under in ("tensorboard", "tuning"):
-        [file] = (tmp_path / "run" / under).glob("plugins/profile/*/*.xplane.pb")
-        assert "2 steps on 2 CPU devices" in command("report", file).out
-    assert "tensorboard" in find_capture(tmp_path / "run")[0].parts
-    assert metric(tmp_path) == plain_losses
-
-
-def test_jaxs_own_pgle_is_turned_off(tmp_path):
+def test_a_run_too_short_to_profile_says_so_and_jaxs_own_pgle_is_turned_off(tmp_path):
     jax.config.update("jax_enable_pgle", True)
-    train(tmp_path, base=BASE, steps=1)
-    assert not jax.config.jax_enable_pgle
+    out = train(tmp_path, base=BASE, pgle=True, steps=3).out
+    assert "PGLE: off, as it needs more than 3" in out and not jax.config.jax_enable_pgle
