@@ -195,9 +195,12 @@ def _to_low_rank(x: jax.Array, linears: Sequence[Linear], tensor: TensorAxis) ->
 
 
 def _times(x: jax.Array, matrix: jax.Array) -> jax.Array:
-    """`x @ matrix.T`. Left to choose its layout, XLA transposes it and its Adam moments."""
-    by_rows = with_layout_constraint(matrix.astype(x.dtype), Layout(major_to_minor=(0, 1)))
-    return jnp.einsum("ti,oi->to", x, by_rows)
+    return jnp.einsum("ti,oi->to", x, _by_rows(matrix.astype(x.dtype)))
+
+
+def _by_rows(matrix: jax.Array) -> jax.Array:
+    """Left to choose its layout, XLA transposes an adapter and its Adam moments."""
+    return with_layout_constraint(matrix, Layout(major_to_minor=(0, 1)))
 
 
 def swiglu_as_one_op(
@@ -223,8 +226,9 @@ def _adapted_swiglu(
 ) -> jax.Array:
     with jax.named_scope("adapter"):
         lefts = jnp.stack(jnp.split(_to_low_rank(x, (gate, up), tensor), 2, axis=1))
-        ups = gate.up_from_low_rank(tensor), up.up_from_low_rank(tensor)
-        rights = jnp.stack([*ups, down.down_to_low_rank(tensor).T]).astype(x.dtype)
+        parts = [each.up_from_low_rank(tensor) for each in (gate, up)]
+        parts.append(_by_rows(down.down_to_low_rank(tensor)).T)
+        rights = jnp.stack([_by_rows(part.astype(x.dtype)) for part in parts])
     if gate.quantized:
         kernels = [each.operand() for each in (gate, up, down)]
         product, low = adapted_swiglu(x, bound_of(x), kernels, (lefts, rights), tensor)

@@ -195,11 +195,15 @@ def finish_gradients(gradients: Tree, *, replicas_summed: bool, sum_in_fp32: boo
 def global_norm(tree: Any) -> jax.Array:
     """The L2 norm of weights or finished gradients, counting each replicated value once."""
     split: list[jax.Array] = []
-    replicated: list[jax.Array] = []
+    replicated = [jnp.zeros(0)]
 
     def add(array: jax.Array, placement: Placement) -> None:
-        (split if placement.axes else replicated).append(jnp.sum(array.astype("float32") ** 2))
+        array = array.astype("float32")
+        if placement.axes:
+            split.append(jnp.sum(array**2))
+        else:  # small and many: summed one by one, each would take two kernels
+            replicated.append(array.ravel())
 
     map_weights(add, tree)
     of_split = collectives.all_reduce(jnp.asarray(sum(split)), *SHARDING_AXES, TENSOR)
-    return jnp.sqrt(of_split + sum(replicated))
+    return jnp.sqrt(of_split + jnp.sum(jnp.concatenate(replicated) ** 2))

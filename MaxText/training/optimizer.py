@@ -56,6 +56,7 @@ def update(
     """`state` has the trained weights alone. The arithmetic is in float32, whatever types they and
     the moments are stored in."""
     config, stored = whole.optimizer, (state.model, state.adam)
+    gradients = overlaid(gradients, _small_ones_apart(gradients))
     norm, threshold = global_norm(gradients), config.gradient_clipping_threshold
     clip = threshold / jnp.maximum(norm, threshold) if threshold else 1.0
     old, old_adam = _widen(stored)
@@ -72,13 +73,22 @@ def update(
     skip, spikes = judge(config, state.spikes, loss, norm) if state.spikes else (None, None)
     if spikes:
         model, adam = optax.tree.where(skip, (old, old_adam), (model, adam))
+    small = _small_ones_apart(model)
+    model = overlaid(model, small)
     new_model, new_adam = jax.tree.map(lambda x, old: x.astype(old.dtype), (model, adam), stored)
     # Adding zero makes the norm read what the update reads, so that XLA does both in one kernel.
     # A constant would become an array of zeros in memory, shared with any sum that starts from one.
     zero, nu = 0 * learning_rate, overlaid(adam.mu, adam.nu)
     same = jax.tree.map(lambda w, a, b, c: w + zero * a * b * c, model, old, adam.mu, nu)
     new = state._replace(model=new_model, adam=new_adam, spikes=spikes)
-    return new, Update(norm, norm * clip, global_norm(same), skip)
+    return new, Update(norm, norm * clip, global_norm(overlaid(same, small)), skip)
+
+
+def _small_ones_apart(tree: Decoder) -> Decoder:
+    """Those that every device holds whole, such as adapters. Without the barriers, XLA updates
+    several in one kernel, and then copies each result into its place."""
+    small = only(tree, lambda parameter: not parameter.placement.axes)
+    return jax.tree.map(jax.lax.optimization_barrier, small)
 
 
 def _by_adam(config: OptimizerConfig) -> Callable[[Parameter], bool]:
