@@ -36,7 +36,9 @@ class Pass(NamedTuple):
 
 class Results(NamedTuple):
     matrices: Any
+    """The stored results. In eight bits they are divided by their scales."""
     amaxes: Any
+    """Of those, and found only in eight bits."""
     times_rights: Any
     """[stored results, rows, rank]"""
     times_lefts: Any

@@ -38,10 +38,10 @@ VARIANTS = (
     "quantization=te_fp8_delayedscaling remat_policy=none lora_rank=32",
 )
 KERNELS = (
-    (FORWARD, E4M3, 16),
-    (FORWARD, jax.numpy.bfloat16, 24),
-    (BACKWARD, E5M2, 4),
-    (BACKWARD, jax.numpy.bfloat16, 32),
+    (FORWARD, E4M3, 16, 1536),
+    (FORWARD, jax.numpy.bfloat16, 24, 192),
+    (BACKWARD, E5M2, 4, 192),
+    (BACKWARD, jax.numpy.bfloat16, 32, 1536),
 )
 
 
@@ -51,15 +51,15 @@ def errors(found, exact):
     return np.array([np.linalg.norm(x - y) / np.linalg.norm(y) for x, y in pairs])
 
 
-def compiled_kernel(what, dtype, rank):
+def compiled_kernel(what, dtype, rank, rows):
     """Gives what checks it."""
     random, count = np.random.default_rng(0), 2 + what.with_lefts
 
     def normal(deviation, *shape):
         return random.normal(0, deviation, shape).astype("bfloat16")
 
-    inputs = [normal(1, 1536, 192) for _ in range(count)]
-    operands = inputs, normal(1, count, 1536, rank), normal(0.1, 3, 192, rank)
+    inputs = [normal(1, rows, 192) for _ in range(count)]
+    operands = inputs, normal(1, count, rows, rank), normal(0.1, 3, 192, rank)
 
     def results(module, operands, scales):
         found = module.run(what, dtype, operands, scales)

@@ -164,8 +164,8 @@ class ComputeConfig(Section):
     """With FP8: the backward matmuls also sum in the tensor cores' narrower type, as the forward
     ones always do. See docs/precision.md."""
     fused_kernels: bool = True
-    """For bfloat16 on Hopper GPUs: use our own kernels for FP8's casts and the experts' grouped
-    GEMM. false runs their plain JAX versions, as other devices do."""
+    """For bfloat16 on Hopper GPUs: use our own kernels for FP8's casts, the MLP's adapters and
+    the experts' grouped GEMM. false runs their plain JAX versions, as other devices do."""
     matmul_precision: Literal["default", "high", "highest"] = "default"
     """JAX's precision for float32 matmuls."""
     logits_dot_in_fp32: bool = False
