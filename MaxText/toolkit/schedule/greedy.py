@@ -97,7 +97,7 @@ class Greedy:
 
     def _choose(self) -> Task:
         urgency = self._urgency
-        starts = {task: max(self._streams.now, self._earliest_start(task)) for task in self._near}
+        starts = self._earliest_starts()
         compute = min(
             (task for task in starts if task.stream is None),
             key=lambda t: (starts[t], not urgency[t].quick, urgency[t].goal, t.number),
@@ -136,24 +136,33 @@ class Greedy:
             if self._urgency[task].quick and not task.peers
         ]
 
-    def _earliest_start(self, task: Task) -> float:
-        in_flight = self._streams.in_flight
-        return max((in_flight[each] for each in self._awaited(task)), default=0.0)
+    def _earliest_starts(self) -> dict[Task, float]:
+        """Of the near tasks. A deep model has many, and they are of few kinds."""
+        now, in_flight = self._streams.now, self._streams.in_flight
+        clear_at = {
+            kind: max([now, *(end for each, end in in_flight.items() if self._bars(each, task))])
+            for kind, task in {task.kind: task for task in self._near}.items()
+        }
+        starts = {task: clear_at[task.kind] for task in self._near}
+        for transfer, end in in_flight.items():
+            for task in filter(starts.__contains__, transfer.feeds):
+                starts[task] = max(starts[task], end)
+        return starts
 
-    def _awaited(self, task: Task) -> list[Task]:
-        return [
-            other
-            for other in self._streams.in_flight
-            if other in task.needs
-            or (task.is_loop and other.stream != COPIES)
-            or may_deadlock(task, other, fixed_streams=self._fixed_streams)
-        ]
+    def _bars(self, transfer: Task, task: Task) -> bool:
+        """Whether it has to end before any task of that kind begins."""
+        if task.is_loop and transfer.stream != COPIES:
+            return True
+        return may_deadlock(task, transfer, fixed_streams=self._fixed_streams)
 
     def _issue(self, task: Task) -> None:
         streams = self._streams
         # A transfer holds its operand until the wait, so one that is long over gets it now.
         over = [each for each, end in streams.in_flight.items() if end + each.time < streams.now]
-        for other in (*self._awaited(task), *over):
+        needed = [
+            each for each in streams.in_flight if each in task.needs or self._bars(each, task)
+        ]
+        for other in (*needed, *over):
             assert other.done
             self._place(other.done)
         self._place(task.op)

@@ -1,6 +1,6 @@
 """A computation as a scheduler sees it: tasks for the compute stream and for the others."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -31,6 +31,11 @@ class Task:
     @property
     def is_loop(self) -> bool:
         return self.op.opcode in CONTROL_FLOW
+
+    @cached_property
+    def kind(self) -> Hashable:
+        """Tasks of one kind are barred by the same transfers."""
+        return self.is_loop, self.stream, self.peers
 
     @cached_property
     def holds_every_sm(self) -> bool:
