@@ -39,8 +39,34 @@ JOB = {
 }
 
 
+OFFLOADING = {
+    "model_name": "llama3-70b",
+    "base_num_decoder_layers": 3,
+    "vocab_size": 1024,
+    "max_target_length": 8192,
+    "per_device_batch_size": 1,
+    "dcn_fsdp_parallelism": 2,
+    "remat_policy": "custom",
+    "decoder_layer_input": "offload",
+    "context": "device",
+    "out_proj": "offload",
+    "mlpwi_0": "offload",
+    "mlpwi_1": "device",
+    "scan_layers": False,
+}
+
+
 @pytest.fixture(scope="module")
 def step():
+    return compiled(JOB)
+
+
+@pytest.fixture(scope="module")
+def offloading():
+    return compiled(OFFLOADING)
+
+
+def compiled(keys):
     """The compiled program, the pass, and the module that XLA gave it."""
     if needs_gpu_compiler.args[0] or not hook.AVAILABLE:
         pytest.skip("needs the `cuda` extra and jax 0.11.2")
@@ -48,7 +74,7 @@ def step():
     flags = resolve_flags(
         "none", compile_xla_flags=" ".join(f"--{k}={v}" for k, v in preset.items())
     )
-    job, apply, calls = h100_job("2x8", **JOB), hook.SchedulePass.apply, []
+    job, apply, calls = h100_job("2x8", **keys), hook.SchedulePass.apply, []
 
     def recorded(self, serialized):
         if result := apply(self, serialized):
@@ -81,13 +107,13 @@ def rescheduled(step, **changes):
     return Module.parse(replace(step.schedule_pass, **changes).apply(step.given))
 
 
-def costs_of(step, module):
+def costs_of(step, module, *measured):
     it = step.schedule_pass
-    return Costs(module, it.gpu, it.cluster, it.topology, it.device_ids)
+    return Costs(module, it.gpu, it.cluster, it.topology, it.device_ids, *measured)
 
 
-def played(step, module):
-    return replay(module, costs_of(step, module), step.job.mesh.shape)
+def played(step, module, *measured):
+    return replay(module, costs_of(step, module, *measured), step.job.mesh.shape)
 
 
 def peak(module):
@@ -127,6 +153,25 @@ def test_a_tight_budget_gives_up_overlap_to_get_under_xlas_own_peak(step):
     tight = rescheduled(step, budget=budget)
     assert peak(tight) <= budget
     assert played(step, tight).step_ms > played(step, loose).step_ms
+
+
+def test_what_unrolled_layers_offload_leaves_the_device(offloading):
+    one_layer = 2 * 8192 * (2 * 8192 + 28672)
+    assert offloading.program.host_bytes == pytest.approx(3 * one_layer, rel=0.01)
+
+
+def test_an_order_that_is_as_fast_and_bears_late_transfers_is_preferred(offloading):
+    def step_ms(module, lateness):
+        costs = costs_of(offloading, module)
+        late = filter(costs.shared_path, module.ops())
+        measured = {op.scheduling_name: lateness * costs.of(op) for op in late}
+        return played(offloading, module, measured).step_ms
+
+    with mock.patch("MaxText.toolkit.schedule.reorder._LATENESS", 1):
+        trusting = rescheduled(offloading)
+    wary = Module.parse(offloading.returned)
+    assert step_ms(wary, 1) < 1.002 * step_ms(trusting, 1)
+    assert step_ms(wary, 1.5) < 0.99 * step_ms(trusting, 1.5)
 
 
 @pytest.mark.parametrize("gaps", [0.01, 0.05, 0.2])
@@ -176,7 +221,7 @@ def test_moves_are_limited(step):
     assert replace(step.schedule_pass, max_moves=0).apply(step.given) is None
 
     def moves(limit):
-        costs = costs_of(step, step.xla).of
+        costs = costs_of(step, step.xla)
         reordering = Reordering(step.xla, costs, 16, math.inf, limit, fixed_streams=True)
         reordering.run(MemoryEstimate(step.xla))
         return reordering.moves

@@ -29,6 +29,7 @@ _OFFLOADED = (
     (LAYER_INPUT, "out_proj", "context"),
     (LAYER_INPUT, "mlpwi_0"),
     (LAYER_INPUT, "out_proj", "mlpwi_0"),
+    (LAYER_INPUT, "context", "mlpwi_0"),  # as many, and leaves the cheapest matmul to recompute
 )
 
 
@@ -105,9 +106,7 @@ class Arithmetic:
         """From each ladder, the first rung that each room holds."""
         self.considered += 1
         share, shape = Share(self.sizes, layout), layout.shape
-        ladders = self._ladders(shape[TENSOR], shape[EXPERT], bool(layout.scan_unroll))
-        # What unrolled layers offload stays on the device for too long.
-        for ladder in ladders[: None if layout.scan_unroll else 1]:
+        for ladder in self._ladders(shape[TENSOR], shape[EXPERT], bool(layout.scan_unroll)):
             if (least := needed_bytes(share, ladder[-1].cycle)) > rooms[0] * self.budget:
                 is_smallest = not self.smallest or least < self.smallest.needed_bytes
                 if is_smallest and host_bytes(share, ladder[-1].cycle) <= self.host_budget:

@@ -158,7 +158,9 @@ class Greedy:
     def _issue(self, task: Task) -> None:
         streams = self._streams
         # A transfer holds its operand until the wait, so one that is long over gets it now.
-        over = [each for each, end in streams.in_flight.items() if end + each.time < streams.now]
+        # A gather's is too small to risk a stall for.
+        holding = ((each, end) for each, end in streams.in_flight.items() if not each.gathers)
+        over = [each for each, end in holding if end + each.time < streams.now]
         needed = [
             each for each in streams.in_flight if each in task.needs or self._bars(each, task)
         ]

@@ -59,9 +59,8 @@ class SchedulePass:
         module = Module(proto)
         costs = Costs(module, self.gpu, self.cluster, self.topology, self.device_ids, self.measured)
         memory = MemoryEstimate(module, add_workspaces=True)
-        Reordering(
-            module, costs.of, len(self.device_ids), self.budget, self.max_moves, self.fixed_streams
-        ).run(memory)
+        limits = len(self.device_ids), self.budget, self.max_moves, self.fixed_streams
+        Reordering(module, costs, *limits).run(memory)
         starts = {each.start for each in module.collectives()}
         for name in module.sequences():
             order = memory.order(name)

@@ -1,6 +1,6 @@
 """Chooses each computation's order: the fastest that keeps the peak within the budget."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import product
@@ -10,17 +10,21 @@ from MaxText.toolkit.memory.estimate import MemoryEstimate
 from MaxText.toolkit.schedule.greedy import Greedy, duration
 from MaxText.toolkit.schedule.tasks import Task, Tasks, may_deadlock
 from MaxText.toolkit.schedule.urgency import in_order_of_need, urgencies
+from MaxText.toolkit.timing.costs import Costs
 
 # Reach and patience, in multiples of a computation's longest op.
 _FRUGAL = (*product((0, 0.25), (0, 0.5, 2)), (1, 0), (3, 0))
 _EAGER = (*product((1, 3), (0.5, 2)), (1, 1), (3, 30), (30, 2))
 _MEMORY_EXPONENT = 0.01  # twice the memory has to buy 0.7% of the time
+# A transfer that is a little late can hold the next one back by a whole GEMM. So an order is also
+# judged by one step in twenty in which those on a shared path take twice as long.
+_LATENESS, _LATE_SHARE = 2, 0.05
 
 
 @dataclass
 class Reordering:
     module: Module
-    cost_of: Callable[[Instruction], float]
+    costs: Costs
     devices: int
     budget: float
     moves_left: float
@@ -37,11 +41,15 @@ class Reordering:
 
     def _reorder(self, computation: Computation, memory: MemoryEstimate) -> None:
         name, original = computation.name, computation.instructions
-        tasks = Tasks(self.module, computation, self._time_of, self.devices)
+        outlooks = self._outlooks(computation)
+        tasks = next(iter(outlooks))
+        over_budget = memory.peak_in(name) > self.budget
+        proposals = (tuple(o) for each in outlooks for o in self._proposals(each, over_budget))
         results = []
-        for order in (original, *self._proposals(tasks, memory.peak_in(name) > self.budget)):
+        for order in dict.fromkeys((tuple(original), *proposals)):
             memory.set_order(name, order)
-            results.append((order, duration(tasks, order), memory.peak_in(name)))
+            expected = sum(share * duration(each, order) for each, share in outlooks.items())
+            results.append((order, expected, memory.peak_in(name)))
 
         allowed = max(self.budget, min(peak for _, _, peak in results))
         fitting = [result for result in results if result[2] <= allowed]
@@ -50,6 +58,17 @@ class Reordering:
         memory.set_order(name, original)
         self._move_towards(best, tasks, name, memory)
         self._times[name] = duration(tasks, memory.order(name))
+
+    def _outlooks(self, computation: Computation) -> dict[Tasks, float]:
+        """Its tasks on time, and then with each shared path slow, with the odds of each."""
+
+        def when_slow(path: str, op: Instruction) -> float:
+            return self._time_of(op) * (_LATENESS if self.costs.shared_path(op) == path else 1)
+
+        tasks = partial(Tasks, self.module, computation, devices=self.devices)
+        paths = sorted(set(filter(None, map(self.costs.shared_path, computation.instructions))))
+        late = {tasks(partial(when_slow, path)): _LATE_SHARE for path in paths}
+        return {tasks(self._time_of): 1 - sum(late.values())} | late
 
     def _proposals(self, tasks: Tasks, over_budget: bool) -> Iterator[list[Instruction]]:
         if not tasks.all or not (over_budget or any(task.stream for task in tasks.all)):
@@ -65,7 +84,7 @@ class Reordering:
 
     def _time_of(self, op: Instruction) -> float:
         inside = sum(self._times.get(each.name, 0) for each in op.called_computations)
-        return self.cost_of(op) + inside * (1 if op.trip_count is None else op.trip_count)
+        return self.costs.of(op) + inside * (1 if op.trip_count is None else op.trip_count)
 
     def _move_towards(
         self, goal: Sequence[Instruction], tasks: Tasks, name: str, memory: MemoryEstimate

@@ -24,6 +24,7 @@ class Task:
     """None is the compute stream."""
     peers: frozenset[int] = frozenset()
     """For a collective, the devices in partition 0's group."""
+    gathers: bool = False
     done: Instruction | None = None
     needs: set["Task"] = field(default_factory=set)
     feeds: list["Task"] = field(default_factory=list)
@@ -76,6 +77,7 @@ def _describe_if_async(task: Task, collective: Collective | None, devices: int) 
     if collective:
         groups = collective.groups or [range(devices)]
         task.peers = frozenset(next((group for group in groups if 0 in group), groups[0]))
+        task.gathers = collective.kind == "all-gather"
     if task.op.opcode.endswith("-start"):
         task.done = next(user for user in task.op.users if user.opcode.endswith("-done"))
         task.stream = collective.stream if collective else COPIES

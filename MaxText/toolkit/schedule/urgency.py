@@ -67,4 +67,6 @@ def _releases_memory(task: Task) -> bool:
     if op.is_gemm or any(inner.opcode == "dynamic-update-slice" for inner in op.wrapped()):
         return True
     result = task.done or op
+    if result.shape.on_host or any(each.shape.on_host for each in op.operands):
+        return result.shape.on_host
     return result.bytes < sum(each.bytes for each in op.operands if each.opcode != "parameter") / 2

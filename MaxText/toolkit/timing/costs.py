@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-from typing import Self, cast
+from typing import Literal, Self, cast
 
 from MaxText.toolkit.hardware.gpu import Gpu
 from MaxText.toolkit.hardware.topology import Topology
@@ -76,6 +76,13 @@ class Costs:
         ops = (op for op in self._module.ops() if op.launches_kernel and not self.is_measured(op))
         unknown = (op for op in ops if not (op.is_gemm or work.is_attention(op)))
         return sorted({op.custom_call_target for op in unknown} - {""})
+
+    def shared_path(self, op: Instruction) -> Literal["network", "host"] | None:
+        """Of a transfer whose time varies with what other devices do."""
+        if collective := self._collectives.get(op):
+            return "network" if self._group(collective).crosses_domains else None
+        inside = op.called_computations[0].root if op.opcode == "async-start" else op
+        return "host" if op.opcode.endswith("-start") and work.host_bytes(inside) else None
 
     def sm_share(self, collective: Collective) -> float:
         """The part of the GPU that a collective takes from the compute beside it."""
