@@ -91,6 +91,24 @@ def test_a_fusion_pays_only_for_the_slice_that_it_reads_and_updates():
     assert cost(hlo, "fusion") == pytest.approx(2 + 2)
 
 
+@pytest.mark.parametrize(("rows", "rows_read"), [(100, 100), (100_000, 800_000)])
+def test_a_gather_reads_rows_again_unless_their_table_stays_in_the_cache(rows, rows_read):
+    hlo, result = Hlo(), (800_000, 1000)
+    body = Hlo("fused", hlo)
+    body.op("rows", "gather", body.op("table", "parameter", size=(rows, 1000)), size=result)
+    hlo.op("fusion", "fusion", "x", size=result, called_computation_ids=[body._close()])
+    assert cost(hlo, "fusion") == pytest.approx(2 * (rows_read + 800_000))
+
+
+def test_a_mosaic_matmul_pauses_after_each_wave_of_tiles():
+    hlo, flops = Hlo(), {"map": [{"key": "gemm_flops", "value": str(10**9)}]}
+    kernel = {"custom_call_target": "mosaic_gpu_v2", "frontend_attributes": flops}
+    hlo.op("gemm", "custom-call", "x", size=(4 * 1536, 2816), **kernel)
+    module, gpu = hlo.parse(), replace(GPU, hbm_gbytes_per_s=1e3)
+    costs = Costs(module, gpu, CLUSTER, TOPOLOGY, range(8))
+    assert costs.of(module.find("gemm")) == pytest.approx((1000 + 4 * 2.5) * 1.1)
+
+
 def test_a_copy_to_the_host_runs_at_the_speed_of_pcie():
     hlo = Hlo()
     on_host = {"element_type": BF16, "dimensions": [1024, 1024], "layout": {"memory_space": 5}}

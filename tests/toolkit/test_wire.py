@@ -1,5 +1,6 @@
 import csv
 import re
+from dataclasses import replace
 
 import pytest
 
@@ -142,6 +143,18 @@ def test_a_run_on_whole_hosts_prices_one_nic(tmp_path):
     whole, rail = (cluster.time_us("all-gather", 64 * MIB, r, POD) for r in (range(16), [0, 8]))
     assert whole == pytest.approx(20 + 64 * MIB / 1e4)
     assert rail == pytest.approx(whole * (1 / 2) / (15 / 16 / 8))
+
+
+def test_beside_compute_few_sms_limit_whole_hosts_unless_the_network_is_measured(tmp_path):
+    def slowdown(cluster, ranks):
+        gather = "all-gather", 1024 * MIB, ranks, POD
+        return cluster.time_beside_compute_us(*gather) / cluster.time_us(*gather)
+
+    assert slowdown(H100, HOST) == slowdown(H100, RAIL) == 1
+    assert 1.7 < slowdown(H100, range(16)) < 2
+    fast = load_run(tmp_path, all_gather_output(hosts=16))
+    fast = replace(fast, across_domains=replace(fast.across_domains, sms=1))
+    assert slowdown(fast, range(16)) == 1
 
 
 def test_a_domain_may_span_hosts(tmp_path):

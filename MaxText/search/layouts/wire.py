@@ -46,7 +46,9 @@ class Wire:
         ranks = [
             domain * topology.per_domain + n for domain in range(across) for n in range(within)
         ]
-        small, large = (cluster.time_us(kind, size, ranks, topology) for size in (_SMALL, _LARGE))
+        small, large = (
+            cluster.time_beside_compute_us(kind, size, ranks, topology) for size in (_SMALL, _LARGE)
+        )
         slope = (large - small) / (_LARGE - _SMALL)
         link = cluster.across_domains if across > 1 else cluster.within_domain
         return Route(

@@ -11,6 +11,7 @@ from MaxText.toolkit.hardware.topology import Topology
 
 Kind = Literal["all-gather", "reduce-scatter", "all-reduce", "all-to-all", "permute"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
+_SM_GBYTES_PER_S = 25  # that one SM copies while other kernels use the memory; fitted to traces
 
 
 @dataclass(frozen=True)
@@ -145,6 +146,16 @@ class Cluster:
     ) -> float:
         """For a permute, `ranks` are a source and its target, or a whole ring."""
         return self.curve(kind, Group.of(ranks, topology))(full_bytes)
+
+    def time_beside_compute_us(
+        self, kind: Kind, full_bytes: float, ranks: Sequence[int], topology: Topology
+    ) -> float:
+        """Several NICs together can outrun the few SMs that copy the bytes. A measured network is
+        taken to have enough of them."""
+        alone, network = self.time_us(kind, full_bytes, ranks, topology), self.across_domains
+        if kind in network.measured or not Group.of(ranks, topology).crosses_domains:
+            return alone
+        return max(alone, full_bytes / network.sms / _SM_GBYTES_PER_S / 1e3)
 
     def curve(self, kind: Kind, group: Group) -> Curve:
         if group.ranks == 1:

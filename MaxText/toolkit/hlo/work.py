@@ -10,6 +10,7 @@ _SLICES = frozenset({"slice", "dynamic-slice", "gather"})
 _UPDATES = frozenset({"dynamic-update-slice", "scatter"})
 _VIEWS = frozenset({"bitcast", "reshape"})
 _CUDNN_ATTENTION, _TE_ATTENTION = "__cudnn$fmha", "te_fused_attn"
+_CACHED_BYTES = 2**25  # from a larger table, a row comes from memory each time that it is gathered
 
 
 def gemm_flops(gemm: Instruction) -> int:
@@ -79,7 +80,9 @@ def host_bytes(op: Instruction) -> int:
 
 
 def _read_of(value: Instruction) -> int:
-    return min(value.bytes, sum(_read_by(user, value) for user in value.users))
+    read = sum(_read_by(user, value) for user in value.users)
+    is_table = all(user.opcode == "gather" and user.operands[0] is value for user in value.users)
+    return read if is_table and value.bytes > _CACHED_BYTES else min(value.bytes, read)
 
 
 def _read_by(user: Instruction, value: Instruction) -> int:

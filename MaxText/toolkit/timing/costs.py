@@ -20,6 +20,7 @@ _PRICED_AS = {
 # These describe Hopper's library kernels. They were fitted to single kernels in traces.
 _IDLE_IN_LAST_WAVE = 0.4  # of the SMs, as a GEMM ends
 _GEMM_TILE = 128 * 256
+_BETWEEN_TILES_US = 2.5  # in a Mosaic GEMM, which multiplies nothing while it stores a tile
 _EXACT_FP8_SUMS = 0.925  # of the rate with fast accumulation
 _ATTENTION_TAIL_US = {False: 50, True: 150}  # forward and backward
 _ATTENTION_BACKWARD_PASSES = 3.3  # over its arrays, in the kernels around the main one
@@ -80,13 +81,13 @@ class Costs:
     def shared_path(self, op: Instruction) -> Literal["network", "host"] | None:
         """Of a transfer whose time varies with what other devices do."""
         if collective := self._collectives.get(op):
-            return "network" if self._group(collective).crosses_domains else None
+            return "network" if self._crosses_domains(collective) else None
         inside = op.called_computations[0].root if op.opcode == "async-start" else op
         return "host" if op.opcode.endswith("-start") and work.host_bytes(inside) else None
 
     def sm_share(self, collective: Collective) -> float:
         """The part of the GPU that a collective takes from the compute beside it."""
-        crosses = self._group(collective).crosses_domains
+        crosses = self._crosses_domains(collective)
         link = self._cluster.across_domains if crosses else self._cluster.within_domain
         return link.lost_sms / self._gpu.sms
 
@@ -95,7 +96,8 @@ class Costs:
             return self._measured[op.scheduling_name]
         if collective := self._collectives.get(op):
             kind = cast(Kind, _PRICED_AS.get(collective.kind, collective.kind))
-            return self._cluster.curve(kind, self._group(collective))(collective.bytes)
+            among = self._ranks(collective), self._topology
+            return self._cluster.time_beside_compute_us(kind, collective.bytes, *among)
         if op.opcode == "async-start":
             op = op.called_computations[0].root
         gpu = self._gpu
@@ -113,6 +115,7 @@ class Costs:
             return 0.0
         busy = self._gemm_us(op)
         waves = next(op.shape.arrays())[1].size / _GEMM_TILE / self._gpu.sms
+        busy += _BETWEEN_TILES_US * waves * ("mosaic" in op.custom_call_target)
         return busy * (1 + _IDLE_IN_LAST_WAVE / max(waves, _IDLE_IN_LAST_WAVE)) / self._clock
 
     def _attention_us(self, op: Instruction) -> float:
@@ -130,6 +133,9 @@ class Costs:
             tflops = gpu.fp8_tflops * (_EXACT_FP8_SUMS if b"HIGHEST" in gemm.backend_config else 1)
         return work.gemm_flops(gemm) / tflops / 1e6
 
-    def _group(self, collective: Collective) -> Group:
+    def _crosses_domains(self, collective: Collective) -> bool:
+        return Group.of(self._ranks(collective), self._topology).crosses_domains
+
+    def _ranks(self, collective: Collective) -> list[int]:
         partitions = max(collective.groups, key=len, default=range(len(self._device_ids)))
-        return Group.of([self._device_ids[each] for each in partitions], self._topology)
+        return [self._device_ids[each] for each in partitions]
