@@ -59,6 +59,7 @@ def tiny_config(job: Job) -> Config:
     """The job's mesh, overlap and scheduler, with a small model that the mesh can split."""
     tensor, experts, context = (job.shape[axis] for axis in (TENSOR, EXPERT, CONTEXT))
     heads = math.lcm(2, tensor if job.split.gathers_keys else job.shape.row_devices)
+    own_attention = job.attention == "mosaic_flash"
     config = Config(mesh=job.config.mesh, cluster=job.config.cluster, compiler=job.config.compiler)
     if experts > 1:  # each has room for all tokens, so that none is dropped on any mesh
         room = experts / 2 if context == 1 else -1
@@ -78,12 +79,12 @@ def tiny_config(job: Job) -> Config:
         base_num_decoder_layers=2 * job.shape[PIPELINE],
         base_num_query_heads=heads,
         base_num_kv_heads=heads,
-        head_dim=64,
+        head_dim=128 if own_attention else 64,
         vocab_size=math.lcm(512, tensor),
         dtype="float32",
         matmul_precision="highest",
         dataset_type="synthetic",
-        max_target_length=math.lcm(128, tensor) * context,
+        max_target_length=math.lcm(128, tensor) * (job.split.chunks if own_attention else context),
         per_device_batch_size=max(job.config.mesh.overlap_slices, 2) / job.shape.row_devices,
         memory_budget_gib=None,
     )

@@ -151,7 +151,7 @@ refused:
 # Upstream's values of keys that are in the schema.
 refused_values:
   attention:
-    flash: Use attention=autoselected, which runs cuDNN's kernel on a GPU.
+    flash: Use attention=autoselected, which runs a flash kernel on a GPU.
   dataset_type:
     tfds: &files Use dataset_type=files with train_files=GLOB, or dataset_type=synthetic.
     olmo_grain: *files

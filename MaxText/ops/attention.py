@@ -11,13 +11,16 @@ from jax.ad_checkpoint import checkpoint_name
 
 from MaxText.config.schema import ComputeConfig
 from MaxText.errors import UserError
+from MaxText.ops.attention_tiles import HEAD_DIM, TILE
 from MaxText.ops.cudnn_attention import cudnn_attention
+from MaxText.ops.mosaic import can_run_on, kernels_run
+from MaxText.ops.mosaic_attention import mosaic_attention
 from MaxText.ops.te_attention import te_attention
 from MaxText.ops.transformer_engine import is_installed, load_attention
 
 log = logging.getLogger(__name__)
 
-KernelName = Literal["cudnn_flash_jax", "cudnn_flash_te", "dot_product"]
+KernelName = Literal["mosaic_flash", "cudnn_flash_jax", "cudnn_flash_te", "dot_product"]
 
 
 class Attend(Protocol):
@@ -48,6 +51,7 @@ def dot_product_attention(segment_ids: jax.Array, max_segments: int, window: int
 # A kernel reads a slice's segment ids, their most in a row and a window (see window.py) once, and
 # returns the function that every layer of a type calls.
 KERNELS: dict[KernelName, Callable[[jax.Array, int, int], Attend]] = {
+    "mosaic_flash": mosaic_attention,
     "cudnn_flash_jax": cudnn_attention,
     "cudnn_flash_te": te_attention,
     "dot_product": dot_product_attention,
@@ -55,8 +59,12 @@ KERNELS: dict[KernelName, Callable[[jax.Array, int, int], Attend]] = {
 
 
 def choose_kernel(
-    config: ComputeConfig, *, platform: str, head_dim: int, gathers_keys: bool = False
+    config: ComputeConfig, device: jax.Device, *, head_dim: int, length: int, gathers_keys: bool
 ) -> KernelName:
+    """`length` is that of a row, or with gathered keys of a chunk."""
+    platform, fits_tiles = device.platform, head_dim == HEAD_DIM and length % TILE == 0
+    if config.attention == "autoselected" and fits_tiles and kernels_run(config, device):
+        return "mosaic_flash"
     cudnn_possible = platform == "gpu" and config.dtype == "bfloat16"
     if config.attention == "dot_product":
         return "dot_product"
@@ -67,6 +75,19 @@ def choose_kernel(
             f"attention={config.attention} needs a GPU and dtype=bfloat16, and this run has a "
             f"{platform.upper()} and dtype={config.dtype}. Use attention=autoselected."
         )
+    if config.attention == "mosaic_flash":
+        if not can_run_on(device):
+            raise UserError(
+                f"attention=mosaic_flash needs a Hopper GPU and jax 0.11.2 or later, and this run "
+                f"has {device.device_kind} and jax {jax.__version__}. Use attention=autoselected."
+            )
+        if not fits_tiles:
+            span = "the context axis's chunks" if gathers_keys else "max_target_length"
+            raise UserError(
+                f"attention=mosaic_flash needs head_dim={HEAD_DIM}, and {span} in multiples of "
+                f"{TILE} tokens. This run has {head_dim} and {length}. Use attention=autoselected."
+            )
+        return "mosaic_flash"
     if head_dim % 8 or head_dim > 256:
         raise UserError(
             f"cuDNN's attention needs a head_dim that is a multiple of 8 up to 256, not {head_dim}."

@@ -11,6 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from MaxText.ops.attention import KERNELS, Attend, KernelName
 from MaxText.ops.continued_attention import Continuation, continued_attention
+from MaxText.ops.mosaic_attention import attention_of_chunk
 from MaxText.parallel.collectives import all_gather, all_to_all
 from MaxText.parallel.context import RowSplit
 from MaxText.parallel.mesh import CONTEXT
@@ -20,6 +21,8 @@ def attention_over(
     segment_ids: jax.Array, window: int, *, kernel: KernelName, max_segments: int, split: RowSplit
 ) -> Attend:
     window = window if window < segment_ids.shape[1] else 0
+    if split.gathers_keys and kernel == "mosaic_flash":
+        return _in_one_call_a_chunk(segment_ids, split, window)
     if split.gathers_keys and window:
         return _within_window(segment_ids, kernel, max_segments, split, window)
     if split.gathers_keys:
@@ -56,6 +59,21 @@ def _ulysses(
         context = all_to_all(attend(own_q, own_k, own_v, scale), CONTEXT, split=1, join=2)
         contexts.append(context.reshape(rows, length, devices, own_k.shape[2], -1, head_dim))
     return jnp.concatenate(contexts, axis).reshape(q.shape)
+
+
+def _in_one_call_a_chunk(segment_ids: jax.Array, split: RowSplit, window: int) -> Attend:
+    """With gathered keys, for our own kernels, whose queries may start anywhere among the keys."""
+    length = segment_ids.shape[1]
+    size, kernels = length // split.chunks, []
+    for chunk, keys in zip(split.own_chunks(), (length // 2, length), strict=True):
+        usual = min(keys - length // 4, window or length)  # for the average device
+        kernels.append(attention_of_chunk(segment_ids[:, :keys], window, chunk * size, size, usual))
+
+    def attend(q: jax.Array, k: jax.Array, v: jax.Array, scale: float) -> jax.Array:
+        chunks = zip(kernels, jnp.split(q, 2, axis=1), _before(k), _before(v), strict=True)
+        return jnp.concatenate([own(*qkv, scale) for own, *qkv in chunks], axis=1)
+
+    return attend
 
 
 def _with_gathered_keys(

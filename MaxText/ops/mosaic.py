@@ -11,10 +11,13 @@ from MaxText.config.schema import ComputeConfig
 _HOPPER = 9.0
 
 
-def kernels_run(config: ComputeConfig, device: jax.Device) -> bool:
+def can_run_on(device: jax.Device) -> bool:
     hopper = device.platform == "gpu" and float(device.compute_capability) == _HOPPER
-    has_the_api = jax.__version_info__ >= (0, 11, 2)
-    return config.fused_kernels and config.dtype == "bfloat16" and hopper and has_the_api
+    return hopper and jax.__version_info__ >= (0, 11, 2)
+
+
+def kernels_run(config: ComputeConfig, device: jax.Device) -> bool:
+    return config.fused_kernels and config.dtype == "bfloat16" and can_run_on(device)
 
 
 def swizzled(columns: int, dtype: Any) -> tuple:
@@ -23,15 +26,29 @@ def swizzled(columns: int, dtype: Any) -> tuple:
     return tiling, plgpu.SwizzleTransform(columns * dtype.itemsize)  # type: ignore[abstract]
 
 
-def launcher(kernel: Callable, name: str, out_type: Any, grid: dict, **options: Any) -> Callable:
-    """Blocks are many and short, so a collective beside them takes only its share of the SMs."""
-    lanes = plgpu.LoweringSemantics.Lane
+def launcher(
+    kernel: Callable,
+    name: str,
+    out_type: Any,
+    grid: dict,
+    own_barriers: bool = False,
+    **options: Any,
+) -> Callable:
+    """Blocks are many and short, so a collective beside them takes only its share of the SMs.
+
+    With `own_barriers`, Pallas puts none around the kernel's stores.
+    """
+    parameters = plgpu.CompilerParams(
+        approx_math=True,
+        lowering_semantics=plgpu.LoweringSemantics.Lane,
+        unsafe_no_auto_barriers=own_barriers,
+    )
     return plgpu.kernel(
         kernel,
         out_type=out_type,
         grid=tuple(grid.values()),
         grid_names=tuple(grid),
         kernel_name=name,
-        compiler_params=plgpu.CompilerParams(approx_math=True, lowering_semantics=lanes),
+        compiler_params=parameters,
         **options,
     )

@@ -55,7 +55,7 @@ def read_request(arguments: Sequence[str], imposed: Mapping[str, object] = _NO_K
     config, target, flags, tuning, notes = read_setup(arguments, imposed)
     stated = [*arguments, *_words(imposed)]
     job, overridden = tuned_job(config, tuning, stated, target.devices(), target.topology)
-    notes += [*_assumptions(config, memory_budget(job, flags) / GIB), *overridden]
+    notes += [*_assumptions(job, memory_budget(job, flags) / GIB), *overridden]
     return Request(tuple(arguments), imposed, job, flags, tuning, tuple(notes))
 
 
@@ -110,7 +110,8 @@ def _words(keys: Mapping[str, object]) -> list[str]:
     return [f"{key}={value}" for key, value in keys.items()]
 
 
-def _assumptions(config: Config, budget_gib: float) -> Iterator[str]:
+def _assumptions(job: Job, budget_gib: float) -> Iterator[str]:
+    config = job.config
     if (asked := config.compiler.memory_budget_gib) and asked > budget_gib:
         yield f"memory_budget_gib={asked:g} is more than JAX's pool, so the pool is the budget."
     if (slots := planned_segments(config.data)) > 1:
@@ -118,7 +119,7 @@ def _assumptions(config: Config, budget_gib: float) -> Iterator[str]:
             f"The data is not read. Memory is for up to {slots} documents a row, which "
             f"max_segments_per_seq={slots} ensures, and attention is timed for one, its slowest."
         )
-    elif (slots := packed_segments(config.data)) > 1:
+    elif (slots := packed_segments(config.data)) > 1 and job.attention != "mosaic_flash":
         yield (
             "Synthetic rows hold one document. Real ones are packed, which needs more memory: add "
             f"max_segments_per_seq={slots} to plan for that."

@@ -113,8 +113,9 @@ def make_job(config: Config, devices: Sequence[jax.Device], topology: Topology) 
         overlap=overlap,
         attention=choose_kernel(
             config.compute,
-            platform=devices[0].platform,
+            devices[0],
             head_dim=config.model.head_dim,
+            length=config.data.max_target_length // (split.chunks if split.gathers_keys else 1),
             gathers_keys=split.gathers_keys,
         ),
         recipe=recipe,

@@ -1,4 +1,4 @@
-"""On a GPU: cuDNN's attention equals the reference, with packing, padding and a window too."""
+"""On a GPU: each flash attention equals the reference, with packing, padding and a window too."""
 
 import itertools
 import sys
@@ -10,10 +10,13 @@ import numpy as np
 sys.path[0] = str(Path(__file__).resolve().parents[2])
 
 from MaxText.ops.attention import KERNELS  # noqa: E402
+from MaxText.ops.mosaic import can_run_on  # noqa: E402
+from MaxText.ops.mosaic_attention import attention_of_chunk  # noqa: E402
 
-LENGTH, HEADS, KV_HEADS, HEAD_DIM = 1024, 8, 2, 64
+LENGTH, HEADS, KV_HEADS, HEAD_DIM = 1024, 32, 8, 128
 CASES = {
     "one document a row": [[LENGTH], [LENGTH]],
+    "one row, whose chunks XLA slices in place": [[700, 324]],
     "one document, then padding": [[300], [LENGTH]],
     "packed, with padding and a lone token": [[100, 1, 283, 120], [LENGTH], [7, 505], []],
     "packed, in three buckets of lengths": [
@@ -53,9 +56,26 @@ def main(kernel, windows=(0, 100)):
         found = results(kernel, "bfloat16", ids, most, window, inputs)
         for part, a, b in zip(["output", "dq", "dk", "dv"], found, expected, strict=True):
             error = np.linalg.norm((a - b)[ids > 0]) / np.linalg.norm(b[ids > 0])
-            print(f"{name}, window {window}: {part} is off by {error:.1e}")
+            print(f"{kernel}, {name}, window {window}: {part} is off by {error:.1e}")
             assert np.isfinite(a).all() and error < 1e-2
 
 
+def ours_in_chunks(segment_ids, max_segments, window):
+    """As the devices of a context axis would, one after another."""
+
+    def attend(q, k, v, scale):
+        def chunk(first, size=LENGTH // 4):
+            kernel = attention_of_chunk(segment_ids, window, first, size, 1)
+            return kernel(q[:, first : first + size], k, v, scale)
+
+        return jax.numpy.concatenate([*map(chunk, range(0, LENGTH, LENGTH // 4))], axis=1)
+
+    return attend
+
+
 if __name__ == "__main__":
+    if can_run_on(jax.devices()[0]):
+        KERNELS["mosaic_flash in chunks"] = ours_in_chunks
+        main("mosaic_flash", windows=(0, 100, 300))
+        main("mosaic_flash in chunks", windows=(0, 300))
     main("cudnn_flash_jax")

@@ -42,6 +42,7 @@ def test_a_window_is_counted_as_the_keys_that_it_sees():
 @needs_gpu_compiler
 def test_cudnn_is_given_the_window_and_priced_by_it():
     keys = GEMMA | {"sliding_window_size": 512, "base_num_decoder_layers": 1, "base_emb_dim": 128}
+    keys |= {"attention": "cudnn_flash_jax"}
     job = h100_job("1x1", **keys, base_mlp_dim=128, per_device_batch_size=1, remat_policy="none")
     ops = scheduled(StepCompiler(job, 1, default_flags())).ops()
     flops = sorted(work.attention_flops(op) for op in ops if work.is_attention(op))

@@ -2,12 +2,19 @@
 
 from unittest import mock
 
+import jax
 import pytest
 
 from MaxText.config.schema import ComputeConfig
 from MaxText.errors import UserError
 from MaxText.ops import attention
 from MaxText.ops.transformer_engine import is_installed
+
+
+def choose(capability="8.0", head_dim=128, length=4096, **keys):
+    device = mock.Mock(platform="gpu", compute_capability=capability, device_kind="an A100")
+    shape = {"head_dim": head_dim, "length": length, "gathers_keys": False}
+    return attention.choose_kernel(ComputeConfig(**keys), device, **shape)
 
 
 def chosen(backend="gpu", installed=True, failure=None, **keys):
@@ -18,7 +25,7 @@ def chosen(backend="gpu", installed=True, failure=None, **keys):
         mock.patch.object(attention, "load_attention", side_effect=failure),
     ):
         try:
-            return attention.choose_kernel(ComputeConfig(**keys), platform="gpu", head_dim=128)
+            return choose(**keys)
         finally:
             attention._transformer_engine_runs.cache_clear()
 
@@ -28,6 +35,25 @@ def test_autoselected_takes_the_fastest_kernel_that_can_run():
     assert chosen(installed=False) == chosen(backend="cpu") == "cudnn_flash_jax"
     assert chosen(attention="cudnn_flash_jax") == "cudnn_flash_jax"
     assert chosen(dtype="float32") == "dot_product"
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="needs jax 0.11.2")
+@pytest.mark.parametrize(
+    ("obstacle", "reason"),
+    [
+        ({"capability": "8.0"}, "needs a Hopper GPU.*an A100"),
+        ({"head_dim": 64}, "needs head_dim=128.*has 64"),
+        ({"length": 1000}, "max_target_length in multiples of 128.*1000"),
+        ({"dtype": "float32"}, "dtype=bfloat16"),
+    ],
+)
+def test_our_own_kernels_run_where_they_can_and_are_refused_elsewhere(obstacle, reason):
+    hopper = {"capability": "9.0"}
+    assert chosen(**hopper) == chosen(**hopper, attention="mosaic_flash") == "mosaic_flash"
+    assert chosen(**hopper, fused_kernels=False) == "cudnn_flash_te"
+    assert chosen(**hopper | obstacle) != "mosaic_flash"
+    with pytest.raises(UserError, match=reason):
+        chosen(**hopper | obstacle, attention="mosaic_flash")
 
 
 def test_a_broken_transformer_engine_is_passed_over_aloud_unless_it_was_asked_for():
@@ -42,6 +68,4 @@ def test_a_broken_transformer_engine_is_passed_over_aloud_unless_it_was_asked_fo
 @pytest.mark.skipif(is_installed(), reason="has it")
 def test_without_transformer_engine_the_error_gives_both_ways_out():
     with pytest.raises(UserError, match=r"(?s)pip install.*attention=cudnn_flash_jax"):
-        attention.choose_kernel(
-            ComputeConfig(attention="cudnn_flash_te"), platform="gpu", head_dim=128
-        )
+        choose(attention="cudnn_flash_te")

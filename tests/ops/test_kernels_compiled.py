@@ -9,8 +9,10 @@ from MaxText import jax_private
 from MaxText.ops.casts import cast_results
 from MaxText.ops.cudnn_attention import cudnn_attention
 from MaxText.ops.fp8 import E4M3, Cast
+from MaxText.ops.mosaic_attention import mosaic_attention
 from MaxText.toolkit import Program
 from MaxText.toolkit.hlo import work
+from MaxText.toolkit.memory.buffers import missing_workspace
 from tests.support import h100_job, needs_gpu_compiler
 
 pytestmark = needs_gpu_compiler
@@ -53,6 +55,18 @@ def test_buckets_of_documents_are_priced_as_one_document_a_row():
 
     calls = [op for op in ops_of(attend, (1, 1024, 2, 64)) if work.is_attention(op)]
     assert sorted(map(work.attention_flops, calls)) == [0, 2 * 1024**2 * 128]
+
+
+def test_our_attention_is_priced_as_attention_and_needs_no_workspace():
+    def gradient(q):
+        attend = mosaic_attention(jnp.ones((1, 1024), "int32"), 16)
+        return jax.grad(lambda q: attend(q, q, q, 1.0).sum())(q)
+
+    ops = ops_of(gradient, (1, 1024, 2, 128))
+    calls = [op for op in ops if work.is_attention(op)]
+    priced = [(work.is_attention_backward(op), work.attention_flops(op)) for op in calls]
+    assert priced == [(False, 2 * 1024**2 * 256), (True, 5 * 1024**2 * 256)]
+    assert not any(op.is_gemm or missing_workspace(op) for op in ops)
 
 
 def test_a_scan_stacks_its_results_in_memory_that_is_not_cleared():

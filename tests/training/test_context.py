@@ -147,10 +147,11 @@ def test_on_h100s_a_device_has_its_share_of_attention_and_exchanges_beside_it(st
         remat_policy="minimal_with_context",
     )
     module = scheduled(gpu_compiler(job))
-    ops = module.entry.instructions
+    ops = [each for op in module.entry.instructions for each in (op, *op.wrapped())]
     whole_row = 7 * 65536**2 * 4096  # two matmuls forward and five backward, each half masked
     assert sum(map(work.attention_flops, filter(work.is_attention, ops))) == whole_row / 4
     exchanges = [each for each in module.collectives() if "attention" in each.start.op_name]
-    assert any(work.is_attention(op) for each in exchanges for op in each.between)
+    beside = [op for each in exchanges for op in each.between]
+    assert any(work.is_attention(each) for op in beside for each in (op, *op.wrapped()))
     # Kept residuals are not exchanged again. The keys are gathered again, as they are not kept.
     assert len(exchanges) == {"ulysses": 8 + 2 + 8, "all_gather": 4 + 4 + 4}[strategy]

@@ -30,7 +30,9 @@ RematPolicy = Literal[
     "auto",
     "none",
 ]
-Attention = Literal["autoselected", "cudnn_flash_jax", "cudnn_flash_te", "dot_product"]
+Attention = Literal[
+    "autoselected", "mosaic_flash", "cudnn_flash_te", "cudnn_flash_jax", "dot_product"
+]
 Quantization = Literal[
     "", "fp8", "mxfp8", "te_fp8_currentscaling", "te_fp8_delayedscaling", "te_mxfp8"
 ]
@@ -164,8 +166,8 @@ class ComputeConfig(Section):
     """With FP8: the backward matmuls also sum in the tensor cores' narrower type, as the forward
     ones always do. See docs/precision.md."""
     fused_kernels: bool = True
-    """For bfloat16 on Hopper GPUs: use our own kernels for FP8's casts, the MLP's adapters and
-    the experts' grouped GEMM. false runs their plain JAX versions, as other devices do."""
+    """For bfloat16 on Hopper GPUs: use our own kernels for FP8's casts, the MLP's adapters, the
+    experts' grouped GEMM and `attention=autoselected`. false runs what other GPUs do."""
     matmul_precision: Literal["default", "high", "highest"] = "default"
     """JAX's precision for float32 matmuls."""
     logits_dot_in_fp32: bool = False
@@ -173,8 +175,8 @@ class ComputeConfig(Section):
     num_vocab_tiling: Automatic = -1
     """Compute the loss in this many tiles of tokens, one at a time. -1: by the logits' size."""
     attention: Attention = "autoselected"
-    """For bfloat16 on a GPU, `autoselected` is `cudnn_flash_te` if Transformer Engine is
-    installed, and otherwise `cudnn_flash_jax`. Elsewhere it is `dot_product`."""
+    """`autoselected` is the first of the other values that can run: our own kernels on Hopper,
+    cuDNN's on other GPUs, or plain JAX. See docs/precision.md."""
     capacity_factor: float = -1
     """An expert takes this many times its even share of a row's tokens, and drops the rest.
     -1 drops none."""

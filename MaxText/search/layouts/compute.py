@@ -32,10 +32,12 @@ class Compute:
         share, sizes, gpu, kept = self.share, self.sizes, self.gpu, self.kept
         work, tokens = share.work, share.tokens
         flops: float = work.forward["attention"] * tokens
-        if self.layout.split.gathers_keys and sizes.is_packed:
+        if self.layout.split.gathers_keys and sizes.pays_for_packing:
             flops *= 1 + 1 / self.layout.split.chunks
-        attention = flops / gpu.attention_forward_tflops / 1e6
-        attention_back = 2.5 * flops / gpu.attention_backward_tflops / 1e6
+        attention = flops / gpu.attention_tflops(backward=False, own=sizes.own_attention) / 1e6
+        attention_back = (
+            2.5 * flops / gpu.attention_tflops(backward=True, own=sizes.own_attention) / 1e6
+        )
         matmuls = work.forward["matmul"] * tokens / self.tflops / 1e6
         # Attention draws less power than matmuls, and the GPU spends that on its clock.
         attending = (attention + attention_back) / (attention + attention_back + 3 * matmuls)

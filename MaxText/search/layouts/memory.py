@@ -47,7 +47,7 @@ def host_bytes(share: Share, cycle: Cycle) -> float:
 def layer_bytes(share: Share, values: Counter) -> float:
     """Of these residuals, for a microbatch."""
     total = values.total() + (share.key_copies - 1) * (values["key_proj"] + values["value_proj"])
-    if share.layout.split.gathers_keys and share.sizes.is_packed:
+    if share.layout.split.gathers_keys and share.sizes.pays_for_packing:
         total += values["context"]
     return total * share.tokens * share.sizes.value_bytes
 
@@ -86,7 +86,7 @@ def _in_a_layer(share: Share, together: int) -> float:
     values = (
         own * (1 if together == 1 else _WITH_A_NEIGHBOUR) + _GATHERED_KEYS * share.gathered_keys
     )
-    each_query = _PACKED_WORKSPACE_BYTES if sizes.is_packed else _WORKSPACE_BYTES
+    each_query = _PACKED_WORKSPACE_BYTES if sizes.pays_for_packing else _WORKSPACE_BYTES
     calls = len(share.layout.overlap.rows) * (2 if split.gathers_keys else 1)
     workspace = each_query * share.queries * share.tokens / calls
     streams = _GATHERED_STREAMS * _stream_bytes(share) if share.tensor > 1 else 0

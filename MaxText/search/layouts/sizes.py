@@ -45,7 +45,8 @@ class Sizes:
         self.layers, self.width = model.base_num_decoder_layers, model.base_emb_dim
         self.period = abstract_model(model).layout.groups[0].period
         """After how many layers their types repeat."""
-        self.is_packed = packed_segments(config.data) > 1
+        self.own_attention = self.job.attention == "mosaic_flash"
+        self.pays_for_packing = packed_segments(config.data) > 1 and not self.own_attention
         self.is_fp8 = bool(recipe and recipe.native)
 
         in_layers = [each for each in parameters(model).values() if each.layers]

@@ -30,6 +30,7 @@ _RANGES = {
 }
 _KEYS = ("xla_target", *_RANGES)
 _OPTIONAL_RANGES = {"clock_boost": (1, 3)}
+_OWN_ATTENTION = {False: 1.05, True: 1.17}  # of cuDNN's rates, forward and backward, in traces
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,11 @@ class Gpu:
     kernel_us: float
     clock_boost: float = field(default=1, repr=False)  # stored digests of the repr lack it
     """The highest clock over that one."""
+
+    def attention_tflops(self, *, backward: bool, own: bool) -> float:
+        """The two fields are cuDNN's rates. `own` asks for that of our own kernel."""
+        rate = self.attention_backward_tflops if backward else self.attention_forward_tflops
+        return rate * (_OWN_ATTENTION[backward] if own else 1)
 
 
 def load_gpu(name_or_path: str | Path) -> Gpu:

@@ -128,16 +128,18 @@ class Instruction:
     def custom_call_target(self) -> str:
         return self.proto.custom_call_target.removeprefix(STAND_IN)
 
+    @property
+    def is_own_attention(self) -> bool:
+        return "mosaic" in self.custom_call_target and "/flash_attention_" in self.op_name
+
     @cached_property
     def is_gemm(self) -> bool:
         """A library's matmul, a dot, or a fusion around one. Not attention."""
         target = self.custom_call_target
         if self.opcode in _DOTS or target.startswith(_GEMM_CALLS):
             return True
-        if (
-            "triton" in target or "mosaic" in target
-        ) and DECLARED_FLOPS in self.frontend_attributes:
-            return True
+        if "triton" in target or "mosaic" in target:
+            return DECLARED_FLOPS in self.frontend_attributes and not self.is_own_attention
         return any(inner.is_gemm for inner in self.wrapped())
 
     @property

@@ -35,10 +35,14 @@ def is_bare_gemm(op: Instruction) -> bool:
 
 
 def is_attention(op: Instruction) -> bool:
-    return op.custom_call_target.startswith((_CUDNN_ATTENTION, _TE_ATTENTION))
+    return op.is_own_attention or op.custom_call_target.startswith(
+        (_CUDNN_ATTENTION, _TE_ATTENTION)
+    )
 
 
 def is_attention_backward(op: Instruction) -> bool:
+    if op.is_own_attention:
+        return "/flash_attention_backward" in op.op_name
     return is_attention(op) and "backward" in op.custom_call_target.lower()
 
 

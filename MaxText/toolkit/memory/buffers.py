@@ -112,7 +112,7 @@ def _name_heirs(contents: dict[Instruction, _Contents], counted: Collection[Buff
 
 def missing_workspace(op: Instruction) -> int:
     """cuDNN sizes the attention backward's workspace only when there is a GPU to ask."""
-    if not work.is_attention_backward(op) or op.shape.elements[-1].bytes:
+    if op.is_own_attention or not work.is_attention_backward(op) or op.shape.elements[-1].bytes:
         return 0
     queries, keys = (operand.shape for operand in op.operands[:2])
     # The queries' gradient in fp32, and with grouped queries dK and dV for every query head.

@@ -23,7 +23,7 @@ _GEMM_TILE = 128 * 256
 _BETWEEN_TILES_US = 2.5  # in a Mosaic GEMM, which multiplies nothing while it stores a tile
 _EXACT_FP8_SUMS = 0.925  # of the rate with fast accumulation
 _ATTENTION_TAIL_US = {False: 50, True: 150}  # forward and backward
-_ATTENTION_BACKWARD_PASSES = 3.3  # over its arrays, in the kernels around the main one
+_ATTENTION_BACKWARD_PASSES = 3.3  # over its arrays, in the kernels around cuDNN's main one
 _ATTENTION_POWER, _MEMORY_POWER = 0.55, 0.8  # of a GEMM's
 
 
@@ -120,9 +120,9 @@ class Costs:
 
     def _attention_us(self, op: Instruction) -> float:
         gpu, backward = self._gpu, work.is_attention_backward(op)
-        tflops = gpu.attention_backward_tflops if backward else gpu.attention_forward_tflops
-        busy = work.attention_flops(op) / tflops / 1e6
-        traffic = backward * _ATTENTION_BACKWARD_PASSES * work.touched_bytes(op)
+        own = op.is_own_attention
+        busy = work.attention_flops(op) / gpu.attention_tflops(backward=backward, own=own) / 1e6
+        traffic = (backward and not own) * _ATTENTION_BACKWARD_PASSES * work.touched_bytes(op)
         tail = min(busy, _ATTENTION_TAIL_US[backward])
         return (busy + tail) / self._clock + traffic / gpu.hbm_gbytes_per_s / 1e3
 
