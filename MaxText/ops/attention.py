@@ -59,11 +59,17 @@ KERNELS: dict[KernelName, Callable[[jax.Array, int, int], Attend]] = {
 
 
 def choose_kernel(
-    config: ComputeConfig, device: jax.Device, *, head_dim: int, length: int, gathers_keys: bool
+    config: ComputeConfig,
+    device: jax.Device,
+    *,
+    head_dim: int,
+    length: int,
+    gathers_keys: bool,
+    deterministic: bool,
 ) -> KernelName:
     """`length` is that of a row, or with gathered keys of a chunk."""
-    platform, fits_tiles = device.platform, head_dim == HEAD_DIM and length % TILE == 0
-    if config.attention == "autoselected" and fits_tiles and kernels_run(config, device):
+    platform, obstacle = device.platform, _obstacle_to_ours(device, head_dim, length, deterministic)
+    if config.attention == "autoselected" and not obstacle and kernels_run(config, device):
         return "mosaic_flash"
     cudnn_possible = platform == "gpu" and config.dtype == "bfloat16"
     if config.attention == "dot_product":
@@ -76,17 +82,8 @@ def choose_kernel(
             f"{platform.upper()} and dtype={config.dtype}. Use attention=autoselected."
         )
     if config.attention == "mosaic_flash":
-        if not can_run_on(device):
-            raise UserError(
-                f"attention=mosaic_flash needs a Hopper GPU and jax 0.11.2 or later, and this run "
-                f"has {device.device_kind} and jax {jax.__version__}. Use attention=autoselected."
-            )
-        if not fits_tiles:
-            span = "the context axis's chunks" if gathers_keys else "max_target_length"
-            raise UserError(
-                f"attention=mosaic_flash needs head_dim={HEAD_DIM}, and {span} in multiples of "
-                f"{TILE} tokens. This run has {head_dim} and {length}. Use attention=autoselected."
-            )
+        if obstacle:
+            raise UserError(f"attention=mosaic_flash {obstacle}. Use attention=autoselected.")
         return "mosaic_flash"
     if head_dim % 8 or head_dim > 256:
         raise UserError(
@@ -105,6 +102,21 @@ def choose_kernel(
     if config.attention == "autoselected" and not gathers_keys and _transformer_engine_runs():
         return "cudnn_flash_te"
     return "cudnn_flash_jax"
+
+
+def _obstacle_to_ours(
+    device: jax.Device, head_dim: int, length: int, deterministic: bool
+) -> str | None:
+    if not can_run_on(device):
+        found = f"{device.device_kind} and jax {jax.__version__}"
+        return f"needs a Hopper GPU and jax 0.11.2 or later, and this run has {found}"
+    if head_dim != HEAD_DIM:
+        return f"needs head_dim={HEAD_DIM}, and this model has {head_dim}"
+    if length % TILE:
+        return f"takes rows, or a context axis's chunks, in tiles of {TILE} tokens, not {length}"
+    if deterministic:
+        return "sums gradients in no fixed order, and an XLA flag asks for deterministic kernels"
+    return None
 
 
 @cache

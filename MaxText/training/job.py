@@ -1,6 +1,8 @@
 """A config fitted to a set of devices: every choice made, and every size checked."""
 
 import math
+import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -117,10 +119,18 @@ def make_job(config: Config, devices: Sequence[jax.Device], topology: Topology) 
             head_dim=config.model.head_dim,
             length=config.data.max_target_length // (split.chunks if split.gathers_keys else 1),
             gathers_keys=split.gathers_keys,
+            deterministic=_asks_for_determinism(config),
         ),
         recipe=recipe,
         global_rows=group_rows * groups * microbatches,
     )
+
+
+def _asks_for_determinism(config: Config) -> bool:
+    """XLA's two flags for it reach cuDNN's kernels, but not ours. A later value wins."""
+    flags = f"{os.environ.get('XLA_FLAGS', '')} {config.compiler.compile_xla_flags}".lower()
+    found = re.findall(r"--xla_gpu_(\w*deterministic_ops)(?:=\W?(\w+))?", flags)
+    return any(value in ("", "true", "1") for value in dict(found).values())
 
 
 def _check_patterns(config: Config) -> None:

@@ -9,12 +9,15 @@ from MaxText.config.schema import ComputeConfig
 from MaxText.errors import UserError
 from MaxText.ops import attention
 from MaxText.ops.transformer_engine import is_installed
+from tests.support import h100_job, needs_gpu_compiler
 
 
-def choose(capability="8.0", head_dim=128, length=4096, **keys):
+def choose(capability="8.0", head_dim=128, length=4096, deterministic=False, **keys):
     device = mock.Mock(platform="gpu", compute_capability=capability, device_kind="an A100")
     shape = {"head_dim": head_dim, "length": length, "gathers_keys": False}
-    return attention.choose_kernel(ComputeConfig(**keys), device, **shape)
+    return attention.choose_kernel(
+        ComputeConfig(**keys), device, deterministic=deterministic, **shape
+    )
 
 
 def chosen(backend="gpu", installed=True, failure=None, **keys):
@@ -43,7 +46,8 @@ def test_autoselected_takes_the_fastest_kernel_that_can_run():
     [
         ({"capability": "8.0"}, "needs a Hopper GPU.*an A100"),
         ({"head_dim": 64}, "needs head_dim=128.*has 64"),
-        ({"length": 1000}, "max_target_length in multiples of 128.*1000"),
+        ({"length": 1000}, "tiles of 128 tokens, not 1000"),
+        ({"deterministic": True}, "no fixed order"),
         ({"dtype": "float32"}, "dtype=bfloat16"),
     ],
 )
@@ -54,6 +58,24 @@ def test_our_own_kernels_run_where_they_can_and_are_refused_elsewhere(obstacle, 
     assert chosen(**hopper | obstacle) != "mosaic_flash"
     with pytest.raises(UserError, match=reason):
         chosen(**hopper | obstacle, attention="mosaic_flash")
+
+
+@needs_gpu_compiler
+@pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="needs jax 0.11.2")
+@pytest.mark.parametrize(
+    ("process", "step", "kernel"),
+    [
+        ("", "", "mosaic_flash"),
+        ("--xla_gpu_deterministic_ops", "", "cudnn_flash_jax"),
+        ("", "--xla_gpu_exclude_nondeterministic_ops=True", "cudnn_flash_jax"),
+        ("--xla_gpu_deterministic_ops=true", "--xla_gpu_deterministic_ops=false", "mosaic_flash"),
+    ],
+)
+def test_a_flag_for_deterministic_kernels_rules_ours_out(monkeypatch, process, step, kernel):
+    keys = {"model_name": "llama3-8b", "max_target_length": 1024, "compile_xla_flags": step}
+    h100_job("1x1", **keys)  # XLA reads its flags once, and must not see the next
+    monkeypatch.setenv("XLA_FLAGS", process)
+    assert h100_job("1x1", **keys).attention == kernel
 
 
 def test_a_broken_transformer_engine_is_passed_over_aloud_unless_it_was_asked_for():

@@ -130,7 +130,8 @@ class Instruction:
 
     @property
     def is_own_attention(self) -> bool:
-        return "mosaic" in self.custom_call_target and "/flash_attention_" in self.op_name
+        is_mosaic = "mosaic" in self.custom_call_target and "/flash_attention_" in self.op_name
+        return is_mosaic and DECLARED_FLOPS in self.frontend_attributes
 
     @cached_property
     def is_gemm(self) -> bool:
