@@ -44,7 +44,7 @@ OFFLOADING = {
     "base_num_decoder_layers": 3,
     "vocab_size": 1024,
     "max_target_length": 8192,
-    "per_device_batch_size": 1,
+    "per_device_batch_size": 2,
     "dcn_fsdp_parallelism": 2,
     "remat_policy": "custom",
     "decoder_layer_input": "offload",
@@ -156,7 +156,7 @@ def test_a_tight_budget_gives_up_overlap_to_get_under_xlas_own_peak(step):
 
 
 def test_what_unrolled_layers_offload_leaves_the_device(offloading):
-    one_layer = 2 * 8192 * (2 * 8192 + 28672)
+    one_layer = 2 * 2 * 8192 * (2 * 8192 + 28672)
     assert offloading.program.host_bytes == pytest.approx(3 * one_layer, rel=0.01)
 
 
@@ -171,7 +171,7 @@ def test_an_order_that_is_as_fast_and_bears_late_transfers_is_preferred(offloadi
         trusting = rescheduled(offloading)
     wary = Module.parse(offloading.returned)
     assert step_ms(wary, 1) < 1.002 * step_ms(trusting, 1)
-    assert step_ms(wary, 1.5) < 0.99 * step_ms(trusting, 1.5)
+    assert step_ms(wary, 1.5) < 0.95 * step_ms(trusting, 1.5)
 
 
 @pytest.mark.parametrize("gaps", [0.01, 0.05, 0.2])
