@@ -16,7 +16,6 @@ from MaxText.ops.mosaic_attention import attention_of_chunk  # noqa: E402
 LENGTH, HEADS, KV_HEADS, HEAD_DIM = 1024, 32, 8, 128
 CASES = {
     "one document a row": [[LENGTH], [LENGTH]],
-    "one row, whose chunks XLA slices in place": [[700, 324]],
     "one document, then padding": [[300], [LENGTH]],
     "packed, with padding and a lone token": [[100, 1, 283, 120], [LENGTH], [7, 505], []],
     "packed, in three buckets of lengths": [
@@ -27,23 +26,29 @@ CASES = {
     ],
 }
 
+# Our kernels take seconds to compile, and give a block more heads when there are more rows.
+TOGETHER = {
+    "all kinds of rows": [row for rows in CASES.values() for row in rows],
+    "one row": [[700, 324]],
+}
+
 
 def results(kernel, dtype, segment_ids, max_segments, window, inputs):
     """The output and the three gradients."""
 
-    def run(q, k, v, seed):
+    def run(segment_ids, q, k, v, seed):
         attend = KERNELS[kernel](segment_ids, max_segments, window)
         output, pull_back = jax.vjp(lambda *qkv: attend(*qkv, HEAD_DIM**-0.5), q, k, v)
         return output, *pull_back(seed)
 
     with jax.default_matmul_precision("highest"):
-        found = jax.jit(run)(*(x.astype(dtype) for x in inputs))
+        found = jax.jit(run)(segment_ids, *(x.astype(dtype) for x in inputs))
     return [np.asarray(x, "float32") for x in found]
 
 
-def main(kernel, windows=(0, 100)):
+def main(kernel, windows=(0, 100), cases=CASES):
     random = np.random.default_rng(0)
-    for window, (name, rows) in itertools.product(windows, CASES.items()):
+    for window, (name, rows) in itertools.product(windows, cases.items()):
         ids = [np.repeat(np.arange(len(row)) + 1, row) for row in rows]
         ids = np.array([np.pad(row, (0, LENGTH - len(row))) for row in ids], "int32")
         inputs = [
@@ -76,6 +81,6 @@ def ours_in_chunks(segment_ids, max_segments, window):
 if __name__ == "__main__":
     if can_run_on(jax.devices()[0]):
         KERNELS["mosaic_flash in chunks"] = ours_in_chunks
-        main("mosaic_flash", windows=(0, 100, 300))
-        main("mosaic_flash in chunks", windows=(0, 300))
+        main("mosaic_flash", (0, 100, 300), TOGETHER)
+        main("mosaic_flash in chunks", (0, 300), TOGETHER)
     main("cudnn_flash_jax")

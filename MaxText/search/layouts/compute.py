@@ -1,5 +1,7 @@
 """How long a device computes in each phase of a step, by arithmetic."""
 
+from functools import partial
+
 from MaxText.search.layouts.memory import layer_bytes
 from MaxText.search.layouts.share import Share
 from MaxText.search.layouts.sizes import Kept
@@ -15,6 +17,7 @@ _LOGIT_PASSES, _GATHERED_KEY_PASSES, _OPTIMIZER_PASSES = 4, 25, 2.5
 _USUAL_LOAD, _SPARED_BY_ATTENTION = 0.93, 0.45  # of the power of unbroken matmuls
 _IDLE_FLOPS_A_TERM = 3.5e6  # in a matmul's last wave of tiles, for each term of its sums
 _ATTENTION_TAILS_US = 400
+_HOST_SHARE = 0.5  # of a lone GPU's rate: all of a host's GPUs offload at the same moments
 _KERNELS = 20  # in a layer's forward pass, for each slice
 
 
@@ -34,10 +37,9 @@ class Compute:
         flops: float = work.forward["attention"] * tokens
         if self.layout.split.gathers_keys and sizes.pays_for_packing:
             flops *= 1 + 1 / self.layout.split.chunks
-        attention = flops / gpu.attention_tflops(backward=False, own=sizes.own_attention) / 1e6
-        attention_back = (
-            2.5 * flops / gpu.attention_tflops(backward=True, own=sizes.own_attention) / 1e6
-        )
+        rate = partial(gpu.attention_tflops, own=sizes.own_attention)
+        attention = flops / rate(backward=False) / 1e6
+        attention_back = 2.5 * flops / rate(backward=True) / 1e6
         matmuls = work.forward["matmul"] * tokens / self.tflops / 1e6
         # Attention draws less power than matmuls, and the GPU spends that on its clock.
         attending = (attention + attention_back) / (attention + attention_back + 3 * matmuls)
@@ -51,7 +53,7 @@ class Compute:
         if self.layout.scan_unroll:
             copies = _COPIES_OF_EVERYTHING if kept.is_everything else min(self.together, 2) / 2
             forward += copies * self._traffic_us(layer_bytes(share, kept.on_device))
-        offloading = layer_bytes(share, kept.on_host) / gpu.host_gbytes_per_s / 1e3
+        offloading = layer_bytes(share, kept.on_host) / _HOST_SHARE / gpu.host_gbytes_per_s / 1e3
         forward += max(offloading - forward, AT_A_LOOP_S_EDGE * offloading / self.together)
         backward += AT_A_LOOP_S_EDGE * offloading / self.together
 
