@@ -49,12 +49,22 @@ _8B = (
     "model_name=llama3-8b max_target_length=8192 per_device_batch_size=1 topology=1x8 steps=12 "
     "remat_policy=minimal_with_context"
 )
+# The layout of its published run.
+_70B = (
+    "model_name=llama3-70b max_target_length=8192 per_device_batch_size=2 topology=16x8 "
+    "dcn_fsdp_parallelism=16 dcn_data_parallelism=1 remat_policy=save_qkv_proj"
+)
+_UPSTREAM_RECIPES = {
+    "llama3_8b": _8B,
+    "llama3_8b_fp8": f"{_8B} quantization=fp8",
+    "llama3_70b": _70B,
+    "llama3_70b_fp8": f"{_70B} quantization=fp8",
+}
 CANDIDATES = {
     **{name: {"ours": Candidate(OURS)} for name in RECIPES},
-    "llama3_8b": {"ours": Candidate(OURS), "upstream": Candidate(UPSTREAM, _8B, "base.yml")},
-    "llama3_8b_fp8": {
-        "ours": Candidate(OURS),
-        "upstream": Candidate(UPSTREAM, f"{_8B} quantization=fp8", "base.yml"),
+    **{
+        name: {"ours": Candidate(OURS), "upstream": Candidate(UPSTREAM, keys, "base.yml")}
+        for name, keys in _UPSTREAM_RECIPES.items()
     },
     "one-gpu": {
         "ours": Candidate(OURS),

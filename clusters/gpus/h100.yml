@@ -9,7 +9,7 @@ attention_forward_tflops: 500
 attention_backward_tflops: 440
 clock_boost: 1.18
 hbm_gbytes_per_s: 2700
-host_gbytes_per_s: 49
+host_gbytes_per_s: 30  # on the slowest host seen; others give a lone GPU 49
 kernel_us: 4  # added to every kernel
 
 # Assumed, not measured.

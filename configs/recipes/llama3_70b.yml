@@ -14,7 +14,7 @@ gradient_accumulation_steps: 4
 # Half a row a device leaves room to recompute no matmul, if one residual waits on the host.
 ici_tensor_parallelism: 2
 dcn_fsdp_parallelism: 16
-scan_unroll: 4
+scan_unroll: 8
 remat_policy: custom
 qkv_proj: device
 context: device

@@ -17,7 +17,6 @@ _LOGIT_PASSES, _GATHERED_KEY_PASSES, _OPTIMIZER_PASSES = 4, 25, 2.5
 _USUAL_LOAD, _SPARED_BY_ATTENTION = 0.93, 0.45  # of the power of unbroken matmuls
 _IDLE_FLOPS_A_TERM = 3.5e6  # in a matmul's last wave of tiles, for each term of its sums
 _ATTENTION_TAILS_US = 400
-_HOST_SHARE = 0.5  # of a lone GPU's rate: all of a host's GPUs offload at the same moments
 _KERNELS = 20  # in a layer's forward pass, for each slice
 
 
@@ -53,7 +52,7 @@ class Compute:
         if self.layout.scan_unroll:
             copies = _COPIES_OF_EVERYTHING if kept.is_everything else min(self.together, 2) / 2
             forward += copies * self._traffic_us(layer_bytes(share, kept.on_device))
-        offloading = layer_bytes(share, kept.on_host) / _HOST_SHARE / gpu.host_gbytes_per_s / 1e3
+        offloading = layer_bytes(share, kept.on_host) / gpu.host_gbytes_per_s / 1e3
         forward += max(offloading - forward, AT_A_LOOP_S_EDGE * offloading / self.together)
         backward += AT_A_LOOP_S_EDGE * offloading / self.together
 

@@ -92,7 +92,7 @@ def _notes(problem: Problem, shortlist: Shortlist, candidates: list[Ranked]) -> 
         if not candidates[0].is_compiled:
             yield "The first was not compiled in time. Plan the command before you rely on it."
         if "offload" in candidates[0].settings.values():
-            yield "The first offloads at the rate of a GPU that has its host's memory to itself."
+            yield "The first offloads, and hosts differ in how fast. Time it on yours."
     for each in shortlist.tried.values():
         if each.dropped and not each.predicted:
             yield f"{each.name}: {each.dropped}"
