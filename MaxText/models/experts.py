@@ -109,8 +109,9 @@ class MixtureOfExperts(nnx.Module):
             else:
                 # Weighted here and not at home, no gradient needs the results or their way back.
                 products = AlreadyGathered("experts")
-                hidden = weights * self.experts.hidden(arrived, products)
-                results = self.experts.output(hidden.astype(x.dtype), products)
+                with jax.named_scope(f"filled_{dispatch.percent_filled}"):  # for predictions
+                    hidden = weights * self.experts.hidden(arrived, products)
+                    results = self.experts.output(hidden.astype(x.dtype), products)
         with tokens.tensor.scope("combine") as here:
             return here.sum_and_scatter(dispatch.bring_back(results))
 

@@ -36,6 +36,8 @@ class WithCapacity:
         self._slots = checkpoint_name(slots, ROUTES)
         self._count, self._tokens = count, rows * length
         self.dropped = jnp.sum(jnp.maximum(sizes - room, 0))
+        self.percent_filled = min(100 * experts.size // (count * each), 100)
+        """Of the slots, if the load is even."""
 
     def send(self, x: jax.Array) -> jax.Array:
         """[tokens or items, width] -> [this device's experts, slots, width], zero where empty"""

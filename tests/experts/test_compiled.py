@@ -9,9 +9,11 @@ import pytest
 
 from MaxText.ops.grouped_matmul import Groups
 from MaxText.ops.quantized import quantize
+from MaxText.toolkit import Target
 from MaxText.toolkit.hlo import work
 from MaxText.toolkit.hlo.scopes import phase, scope
 from MaxText.toolkit.memory.estimate import MemoryEstimate
+from MaxText.toolkit.timing.costs import Costs
 from MaxText.tuning.compiler import StepCompiler
 from tests.experts.test_kernel import products
 from tests.ops.test_kernels_compiled import ops_of
@@ -59,6 +61,17 @@ def test_only_a_dispatch_that_is_not_kept_is_repeated(keys, expected):
 def test_exchanges_have_matmuls_beside_them():
     exchanges = exchanges_of_tokens(compiled(**CAPPED))
     assert sum(any(op.is_gemm for op in each.between) for each in exchanges) >= 7
+
+
+def test_the_empty_slots_of_capped_experts_are_priced_as_drawing_less_power():
+    module, target = compiled(**CAPPED), Target.load("1x8")
+    costs = Costs(module, target.gpu, target.cluster, target.topology, range(8))
+
+    def energy_a_flop(part):
+        matmuls = [op for op in ops_in(module, part) if work.is_bare_gemm(op)]
+        return sum(map(costs.energy, matmuls)) / sum(map(work.gemm_flops, matmuls))
+
+    assert energy_a_flop("experts") / energy_a_flop("attention") == pytest.approx(0.8 + 0.2 * 0.55)
 
 
 def test_no_kernel_ties_the_slices_dispatches_together():

@@ -66,6 +66,12 @@ def in_layer(op_name: str) -> bool:
     return bool(re.search(r"\blayer\b", op_name))
 
 
+def filled_share(op_name: str) -> float:
+    """Of a matmul's rows, the share that is not zero padding: 0.8 under a scope `filled_80`."""
+    found = re.search(r"\bfilled_(\d\d?)\b", op_name)
+    return int(found[1]) / 100 if found else 1
+
+
 def is_optimizers(op_name: str) -> bool:
     """Of an op under such a scope, or of an argument that holds the optimizer's state."""
     words = re.findall("[a-z]+", scope(op_name).lower())

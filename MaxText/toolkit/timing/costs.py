@@ -10,6 +10,7 @@ from MaxText.toolkit.hardware.topology import Topology
 from MaxText.toolkit.hardware.wire import Cluster, Group, Kind
 from MaxText.toolkit.hlo import work
 from MaxText.toolkit.hlo.module import Collective, Instruction, Module
+from MaxText.toolkit.hlo.scopes import filled_share
 
 _PRICED_AS = {
     "collective-permute": "permute",
@@ -24,7 +25,7 @@ _BETWEEN_TILES_US = 2.5  # in a Mosaic GEMM, which multiplies nothing while it s
 _EXACT_FP8_SUMS = 0.925  # of the rate with fast accumulation
 _ATTENTION_TAIL_US = {False: 50, True: 150}  # forward and backward
 _ATTENTION_BACKWARD_PASSES = 3.3  # over its arrays, in the kernels around cuDNN's main one
-_ATTENTION_POWER, _MEMORY_POWER = 0.55, 0.8  # of a GEMM's
+_ATTENTION_POWER, _MEMORY_POWER, _ZEROS_POWER = 0.55, 0.8, 0.55  # of a GEMM's
 
 
 class Costs:
@@ -59,7 +60,8 @@ class Costs:
         """Of a kernel on the compute stream, as the microseconds of GEMM that take as much."""
         inside = (op, *op.wrapped())
         if op.is_gemm:
-            return sum(self._gemm_us(each) for each in inside if work.is_bare_gemm(each))
+            power = _ZEROS_POWER + (1 - _ZEROS_POWER) * filled_share(op.op_name)
+            return power * sum(self._gemm_us(each) for each in inside if work.is_bare_gemm(each))
         attends = any(map(work.is_attention, inside))
         return (_ATTENTION_POWER if attends else _MEMORY_POWER) * self.of(op)
 
