@@ -73,11 +73,11 @@ def test_the_readme_s_commands_are_the_guides_which_are_run():
 
 
 def test_the_readme_s_speeds_are_the_benchmarks():
-    def pairs(page, first_column):
-        """Ours and the best published, from a table whose rows begin so."""
+    def speeds(page, first_column):
+        """Ours, the best published and upstream's, from a table whose rows begin so."""
         rows = re.findall(rf"^\| {first_column}.*", (ROOT / page).read_text("utf-8"), re.MULTILINE)
-        cells = (re.sub(r" \(\w\)", "", row).strip("| ").split(" | ") for row in rows)
-        return {tuple(row[at:][:2]) for row in cells for at in (-4, -2)}
+        cells = (re.sub(r" \(\w\)", "", row).split("|")[1:-1] for row in rows)
+        return {tuple(row[at:][:3]) for row in cells for at in (-6, -3)}
 
-    headlines = pairs("README.md", "Llama")
-    assert headlines and headlines <= pairs("docs/benchmarks.md", "`llama")
+    headlines = speeds("README.md", "Llama")
+    assert headlines and headlines <= speeds("docs/benchmarks.md", "`llama")

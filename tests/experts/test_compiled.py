@@ -68,7 +68,7 @@ def test_the_empty_slots_of_capped_experts_are_priced_as_drawing_less_power():
     costs = Costs(module, target.gpu, target.cluster, target.topology, range(8))
 
     def energy_a_flop(part):
-        matmuls = [op for op in ops_in(module, part) if work.is_bare_gemm(op)]
+        matmuls = [op for op in module.ops() if op.is_gemm and f"/{part}/" in op.op_name]
         return sum(map(costs.energy, matmuls)) / sum(map(work.gemm_flops, matmuls))
 
     assert energy_a_flop("experts") / energy_a_flop("attention") == pytest.approx(0.8 + 0.2 * 0.55)
