@@ -217,7 +217,7 @@ def _product(
     ]
     scratch += [shared((2, 2, _HALF, _HALF), result.dtype)]
     scratch += [plgpu.Barrier(num_arrivals=2, num_barriers=_STAGES)] * 2
-    threads = {"num_threads": 3, "thread_name": "warpgroup", "scratch_types": scratch}
+    threads: dict = {"num_threads": 3, "thread_name": "warpgroup", "scratch_types": scratch}
     launch = launcher(kernel, "grouped_gemm", result, {"block": blocks}, **threads)
     scales = [] if scale is None else [scale.astype("float32")[None]]
     return launch([list(left.arrays), list(right.arrays)], table, scales)

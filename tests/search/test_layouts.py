@@ -74,7 +74,7 @@ def search(monkeypatch):
     [
         (f"{JOB} topology=1x8", 29.1),
         (f"{JOB} topology=1x8 {KEPT} {UNROLLED} gather_weights_once=true", 59.0),
-        (f"{LARGE} topology=8x8 {KEPT} per_device_batch_size=1 {PIPELINE}", 43.2),
+        (f"{LARGE} topology=8x8 {KEPT} per_device_batch_size=1 {PIPELINE}", 42.8),
         (f"{LARGE} topology=16x8 dcn_fsdp_parallelism=16 {PASSES} {OFFLOADING}", 63.9),
     ],
     ids=["scanned", "unrolled", "pipelined", "offloading"],

@@ -115,7 +115,7 @@ def test_a_copy_to_the_host_runs_at_the_speed_of_pcie():
     hlo.op("offload", "copy", "x", shape=on_host)
     module = hlo.parse()
     costs = Costs(module, load_gpu("h100"), CLUSTER, TOPOLOGY, range(8))
-    assert costs.of(module.find("offload")) == pytest.approx(4 + 2**21 / 49e3)
+    assert costs.of(module.find("offload")) == pytest.approx(4 + 2**21 / 30e3)
 
 
 @pytest.mark.parametrize("ranks", [range(8), [0, 2, 4, 6, 1, 3, 5, 7]])

@@ -161,15 +161,19 @@ def test_what_unrolled_layers_offload_leaves_the_device(offloading):
 
 
 def test_an_order_that_is_as_fast_and_bears_late_transfers_is_preferred(offloading):
+    fast_host = replace(offloading.schedule_pass.gpu, host_gbytes_per_s=49)  # so there is slack
+    step = SimpleNamespace(**vars(offloading))
+    step.schedule_pass = replace(step.schedule_pass, gpu=fast_host)
+
     def step_ms(module, lateness):
-        costs = costs_of(offloading, module)
+        costs = costs_of(step, module)
         late = filter(costs.shared_path, module.ops())
         measured = {op.scheduling_name: lateness * costs.of(op) for op in late}
-        return played(offloading, module, measured).step_ms
+        return played(step, module, measured).step_ms
 
+    wary = rescheduled(step)
     with mock.patch("MaxText.toolkit.schedule.reorder._LATENESS", 1):
-        trusting = rescheduled(offloading)
-    wary = Module.parse(offloading.returned)
+        trusting = rescheduled(step)
     assert step_ms(wary, 1) < 1.002 * step_ms(trusting, 1)
     assert step_ms(wary, 1.5) < 0.95 * step_ms(trusting, 1.5)
 

@@ -9,6 +9,7 @@ import pytest
 
 from MaxText.config.schema.model import RematPolicy
 from MaxText.toolkit import Profile
+from MaxText.toolkit.hlo import work
 from MaxText.toolkit.hlo.scopes import layer_slices, phase
 from MaxText.toolkit.profile import costed_ops, free_ops
 from MaxText.toolkit.schedule import hook
@@ -85,9 +86,10 @@ def test_xla_finds_every_op_in_our_profile_and_compiles_the_same_ops():
         strict.compile(Profile(first.fingerprint, costs))
 
 
-def test_packed_rows_reach_cudnn_with_no_mask_of_length_squared():
-    every = [op for each in compiled("microbatch").computations for op in each.instructions]
-    assert sum("fmha" in op.custom_call_target for op in every) == 2 * 3  # with the recomputation
+@pytest.mark.parametrize("keys", [{}, {"attention": "cudnn_flash_jax"}], ids=["ours", "cuDNN's"])
+def test_packed_rows_reach_flash_attention_with_no_mask_of_length_squared(keys):
+    every = [op for each in compiled("microbatch", **keys).computations for op in each.instructions]
+    assert sum(map(work.is_attention, every)) == 2 * 3  # with the recomputation
     assert max(array.dimensions.count(1536) for op in every for _, array in op.shape.arrays()) == 1
 
 
@@ -137,10 +139,10 @@ CUSTOM = {"context": "offload", "out_proj": "offload", "mlpwi_0": "device"}
 def layer_work(module):
     """Matmuls, attention forwards and reduce-scatters, in both passes through the loop's body."""
     inside = [op for op in ops(module) if layer_slices(op.op_name)]
-    targets = [each.custom_call_target for op in inside for each in (op, *op.wrapped())]
+    attention = [each for op in inside for each in (op, *op.wrapped()) if work.is_attention(each)]
     return (
         sum(op.is_gemm for op in inside),
-        sum("fmha" in target and "Backward" not in target for target in targets),
+        sum(not work.is_attention_backward(op) for op in attention),
         sum(
             each.kind == "reduce-scatter" and each.start in inside for each in module.collectives()
         ),

@@ -6,7 +6,8 @@ from MaxText.search.layouts.share import Share
 from MaxText.search.layouts.sizes import Cycle
 
 _LARGEST_TILE_BYTES = 2 * 2**30
-_WORKSPACE_BYTES, _PACKED_WORKSPACE_BYTES = 8, 32  # cuDNN's, for each value of the queries
+# Attention's backward pass, for each value of the queries. Packed rows cost cuDNN's more.
+_WORKSPACE_BYTES, _PACKED_WORKSPACE_BYTES = 20, 32
 # How many of each a layer's backward pass holds, when it has room to overlap.
 _ACTIVATIONS, _GATHERED_STREAMS, _GATHERED_KEYS = 1.5, 6, 6
 _ON_THEIR_WAY = 3  # layers whose residuals are being copied to the host or back

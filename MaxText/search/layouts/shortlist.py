@@ -124,12 +124,16 @@ class Shortlist:
         def ratios(some: dict[Estimate, Predicted]) -> list[float]:
             return [predicted.step_ms / each.step_ms for each, predicted in some.items()]
 
-        # A kind that is not known yet gets the benefit of the doubt.
-        nearest = {e: p for e, p in known.items() if e.offloads == kind[-1]}
-        ratio = statistics.median(ratios(alike)) if alike else min(ratios(nearest), default=_USUAL)
-        offsets = [
-            predicted.needed_bytes - each.needed_bytes
+        offsets = {
+            each: predicted.needed_bytes - each.needed_bytes
             for each, predicted in known.items()
-            if each.kind == kind and (each in roomy or predicted.needed_bytes > self.search.budget)
-        ]
-        return ratio, max(offsets, default=0)
+            if each in roomy or predicted.needed_bytes > self.search.budget
+        }
+        # A kind that is not known yet gets the least error seen. One mesh says little of others.
+        ratio, offset = _USUAL, 0.0
+        if len({str(each.layout.shape) for each in known}) > 1:
+            nearest = {e: p for e, p in known.items() if e.offloads == kind[-1]}
+            ratio = min(ratios(nearest), default=_USUAL)
+            offset = max(min(offsets.values(), default=0), 0)
+        own = (each for estimate, each in offsets.items() if estimate.kind == kind)
+        return statistics.median(ratios(alike)) if alike else ratio, max(own, default=offset)
