@@ -18,8 +18,8 @@ from MaxText.search.layouts.transfers import (
 )
 from MaxText.search.layouts.wire import Wire
 
-_CROWDING = 0.42  # the share of a stream as busy as compute that waits for long matmuls to end
-_BOUGHT_BACK = 0.25  # of the time that compute waits, by the higher clock of a GPU that idles
+_CROWDING = 0.2  # the share of a stream as busy as compute that waits for long matmuls to end
+_BOUGHT_BACK = 0.33  # of the time that compute loses, by the higher clock of a GPU that does less
 
 
 @dataclass
@@ -51,7 +51,7 @@ class Times:
             exposed += waiting
             lost += (us - waiting) * own[0].route.sm_share
             self.comm += count * us
-        self.compute += count * (compute - _BOUGHT_BACK * min(exposed, compute))
+        self.compute += count * (compute - _BOUGHT_BACK * min(exposed + lost, compute))
         self.recompute += count * again
         self.exposed += count * exposed
         self.contention += count * lost
