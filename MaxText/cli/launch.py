@@ -20,7 +20,7 @@ from MaxText.runtime.distributed import failing_promptly, termination_notice
 from MaxText.search.first_program import FirstProgram, first_program
 from MaxText.toolkit import Flags, resolve_flags
 from MaxText.training.evaluation import Evaluator
-from MaxText.training.job import Job
+from MaxText.training.job import Job, under_flags
 from MaxText.training.loop import Trainer
 from MaxText.training.metrics import MetricsWriter
 from MaxText.training.output import Output, open_output
@@ -85,7 +85,7 @@ def launch(loaded: Loaded, arguments: Sequence[str]) -> Iterator[Launch]:
         stack.enter_context(failing_promptly())
         stack.enter_context(logging_to(sys.stdout, leader=processes.is_leader()))
         job, notes = tuned_job(config, tuning, arguments, backend.devices, backend.topology)
-        output = open_output(config, stack)
+        job, output = under_flags(job, flags), open_output(config, stack)
         start = _agreed(find_start(job))
         source = open_source(config.data, config.model.vocab_size, job.global_rows)
         if source.last_step is not None and source.last_step + 1 < config.run.steps:

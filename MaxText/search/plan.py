@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from MaxText.search.candidate import Candidate, Predicted
@@ -12,7 +13,7 @@ from MaxText.search.request import Request, planned_segments
 from MaxText.search.smaller import Offer, offers_that_fit
 from MaxText.text.tables import Table, ms
 from MaxText.toolkit import Prediction
-from MaxText.tuning.compiler import widened_matmuls
+from MaxText.tuning.compiler import lack_while_loading, widened_matmuls
 from MaxText.tuning.folder import program_facts
 
 
@@ -28,6 +29,19 @@ class Plan(Prediction):
     def tokens_per_second(self) -> float:
         """On each device."""
         return self.request.job.tokens_per_device / self.step_ms * 1e3
+
+    @cached_property
+    def cannot_load(self) -> str | None:
+        return lack_while_loading(self.request.job, self.compiler.budget)
+
+    @property
+    def fits(self) -> bool:
+        return super().fits and not self.cannot_load
+
+    def verdict(self) -> str:
+        return (
+            f"Predicted NOT to fit. {self.cannot_load}" if self.cannot_load else super().verdict()
+        )
 
     def as_json(self) -> dict[str, Any]:
         return super().as_json() | {
@@ -56,7 +70,7 @@ class Plan(Prediction):
         yield from super().notes()
         if widened := widened_matmuls(self.program):
             yield widened
-        if not self.fits and not self.offers:
+        if not (self.fits or self.offers or self.cannot_load):
             yield (
                 "No change to recomputation, offloading, accumulation, sharding or the number of "
                 "hosts was found to fit."
@@ -85,7 +99,7 @@ class Plan(Prediction):
 def make_plan(request: Request, time_limit_seconds: float) -> Plan:
     """The limit is on checking changes. The request itself is always compiled."""
     started = time.time()
-    if (plan := predict(request)).fits:
+    if (plan := predict(request)).fits or plan.cannot_load:
         return plan
 
     def predictor(candidate: Candidate, _: float | None) -> Predicted:

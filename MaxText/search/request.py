@@ -14,7 +14,7 @@ from MaxText.config.schema import ClusterConfig, Config, DataConfig
 from MaxText.errors import UserError
 from MaxText.text.tables import GIB
 from MaxText.toolkit import Flags, Target, Topology, resolve_flags
-from MaxText.training.job import Job
+from MaxText.training.job import Job, under_flags
 from MaxText.tuning.compiler import memory_budget
 from MaxText.tuning.folder import Tuning, read_tuning, tuned_job
 
@@ -55,6 +55,7 @@ def read_request(arguments: Sequence[str], imposed: Mapping[str, object] = _NO_K
     config, target, flags, tuning, notes = read_setup(arguments, imposed)
     stated = [*arguments, *_words(imposed)]
     job, overridden = tuned_job(config, tuning, stated, target.devices(), target.topology)
+    job = under_flags(job, flags)
     notes += [*_assumptions(job, memory_budget(job, flags) / GIB), *overridden]
     return Request(tuple(arguments), imposed, job, flags, tuning, tuple(notes))
 

@@ -1,10 +1,8 @@
 """A config fitted to a set of devices: every choice made, and every size checked."""
 
 import math
-import os
-import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax
 from jax.sharding import Mesh
@@ -31,8 +29,10 @@ from MaxText.parallel.mesh import (
 )
 from MaxText.parallel.overlap import Overlap, choose_overlap
 from MaxText.parallel.stages import Stages, choose_stages
-from MaxText.toolkit import Topology
+from MaxText.toolkit import Flags, Topology
 from MaxText.training import sizes
+
+_DETERMINISM = "xla_gpu_deterministic_ops", "xla_gpu_exclude_nondeterministic_ops"
 
 
 @dataclass(frozen=True)
@@ -113,24 +113,32 @@ def make_job(config: Config, devices: Sequence[jax.Device], topology: Topology) 
         stages=stages,
         split=split,
         overlap=overlap,
-        attention=choose_kernel(
-            config.compute,
-            devices[0],
-            head_dim=config.model.head_dim,
-            length=config.data.max_target_length // (split.chunks if split.gathers_keys else 1),
-            gathers_keys=split.gathers_keys,
-            deterministic=_asks_for_determinism(config),
-        ),
+        attention=_attention(config, devices[0], split, deterministic=False),
         recipe=recipe,
         global_rows=group_rows * groups * microbatches,
     )
 
 
-def _asks_for_determinism(config: Config) -> bool:
-    """XLA's two flags for it reach cuDNN's kernels, but not ours. A later value wins."""
-    flags = f"{os.environ.get('XLA_FLAGS', '')} {config.compiler.compile_xla_flags}".lower()
-    found = re.findall(r"--xla_gpu_(\w*deterministic_ops)(?:=\W?(\w+))?", flags)
-    return any(value in ("", "true", "1") for value in dict(found).values())
+def under_flags(job: Job, flags: Flags) -> Job:
+    """XLA's flags for deterministic kernels reach cuDNN's attention, but not ours."""
+    asked = (flags.effective.get(name, "").lower() in ("true", "1") for name in _DETERMINISM)
+    if job.attention != "mosaic_flash" or not any(asked):
+        return job
+    device = job.mesh.devices.flat[0]
+    return replace(job, attention=_attention(job.config, device, job.split, deterministic=True))
+
+
+def _attention(
+    config: Config, device: jax.Device, split: RowSplit, *, deterministic: bool
+) -> KernelName:
+    return choose_kernel(
+        config.compute,
+        device,
+        head_dim=config.model.head_dim,
+        length=config.data.max_target_length // (split.chunks if split.gathers_keys else 1),
+        gathers_keys=split.gathers_keys,
+        deterministic=deterministic,
+    )
 
 
 def _check_patterns(config: Config) -> None:

@@ -1,5 +1,6 @@
 """The training state's shapes, its shardings, and its first values."""
 
+import math
 from functools import partial
 from typing import Any
 
@@ -47,6 +48,13 @@ def abstract_state(job: Job) -> TrainState:
     stacked = job.config.compute.scan_layers
     shapes = jax.eval_shape(lambda: _untrained_state(job, _fresh_model(job, stacked=stacked)))
     return placed(shapes, job.mesh)
+
+
+def loading_bytes(job: Job) -> float:
+    """On each device: the state, and its largest array again at half the size."""
+    arrays = jax.tree.leaves(abstract_state(job))
+    sizes = [math.prod(x.sharding.shard_shape(x.shape)) * x.dtype.itemsize for x in arrays]
+    return sum(sizes) + max(sizes) / 2
 
 
 def initial_state(job: Job) -> TrainState:

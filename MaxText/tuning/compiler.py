@@ -5,8 +5,10 @@ import math
 from MaxText.models.parameters import abstract_model
 from MaxText.ops.quantized import FP8_SCOPE
 from MaxText.parallel.mesh import SHARDING_AXES
+from MaxText.text.tables import GIB, told_apart
 from MaxText.toolkit import Compiler, Flags, Program, Target
-from MaxText.training.job import Job
+from MaxText.training.job import Job, under_flags
+from MaxText.training.state import loading_bytes
 from MaxText.training.step import lower_step
 
 _LARGEST_BUCKET = 32 * 2**20
@@ -19,9 +21,9 @@ class StepCompiler(Compiler):
     )
 
     def __init__(self, job: Job, max_segments: int, flags: Flags) -> None:
-        self.job, config = job, job.config.compiler
+        self.job, config = under_flags(job, flags), job.config.compiler
         super().__init__(
-            lower_step(job, max_segments),
+            lower_step(self.job, max_segments),
             job.mesh,
             target_of(job),
             flags=flags,
@@ -32,7 +34,19 @@ class StepCompiler(Compiler):
         )
 
     def objection(self, program: Program) -> str | None:
-        return super().objection(program) or widened_matmuls(program)
+        reason = super().objection(program) or widened_matmuls(program)
+        return reason or lack_while_loading(self.job, self.budget)
+
+
+def lack_while_loading(job: Job, budget: float) -> str | None:
+    """A frozen base that steps hold in FP8 is first loaded in `dtype`."""
+    if not (job.recipe and job.recipe.casts_once) or (size := loading_bytes(job)) <= budget:
+        return None
+    needed, room = told_apart(size / GIB, budget / GIB)
+    return (
+        f"The base is loaded in {job.config.compute.dtype} and then cast, which needs {needed} GiB "
+        f"on each device, and the budget is {room}. Shard it over more GPUs."
+    )
 
 
 def target_of(job: Job) -> Target:

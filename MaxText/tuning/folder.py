@@ -57,6 +57,7 @@ def program_facts(job: Job, flags: Flags) -> dict[str, Any]:
         "overlap": job.overlap.mode,
         "tokens of each slice": list(job.overlap.tokens),
         **{key: values[key] for key in (*keys, *_DATA_KEYS)},
+        **({"attention": job.attention} if job.attention == "mosaic_flash" else {}),
         "decoder_block": None if job.config.model.sizes_imply_family else job.config.model.family,
         **flags.effective,
     }

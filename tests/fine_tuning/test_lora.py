@@ -14,6 +14,8 @@ from MaxText.models.frozen import cast_once
 from MaxText.models.lora import targets, trained, training_flops
 from MaxText.ops.quantized import quantize
 from MaxText.parallel.weights import partition_specs
+from MaxText.search.plan import make_plan
+from MaxText.search.request import read_request
 from MaxText.toolkit.hlo.work import gemm_flops
 from MaxText.training.delayed_scaling import empty_history, expected_amaxes
 from MaxText.training.state import abstract_state, initial_state
@@ -99,12 +101,19 @@ def through_merged_matrices(**keys):
             1e-5,
         ),
         ({}, {"ici_tensor_parallelism": 2, "quantization": "te_fp8_delayedscaling"}, 0.3),
+        ({}, {"quantization": "fp8", "fused_kernels": False}, 0.3),
     ],
-    ids=["pooled KV heads", "some linears, ring, passes", "pipeline, context, experts", "fp8"],
+    ids=[
+        "pooled KV heads",
+        "some linears, ring, passes",
+        "pipeline, context, experts",
+        "fp8",
+        "fp8 without the kernel",
+    ],
 )
 def test_loss_and_gradients_are_those_of_merged_matrices(model, keys, tolerance, monkeypatch):
     weights, expected_loss, expected = through_merged_matrices(**model)
-    if not model:
+    if not model and keys.get("fused_kernels", True):
         plain_kernel.stand_in(monkeypatch)
     loss, gradients = evaluate(tiny_job("2x4", **LORA, **model, **keys), weights)
     assert loss == pytest.approx(expected_loss, rel=tolerance / 10)
@@ -181,3 +190,15 @@ def test_a_frozen_matrix_takes_two_matmuls():
     # The first layer's input needs no gradient.
     assert 0.96 < flops / wanted < 1.001
     assert len(fp8_matmuls(module)) == 2 * 2 * 5 - 1
+
+
+@needs_gpu_compiler
+def test_a_base_that_fits_only_once_it_is_cast_is_refused():
+    words = "base.yml model_name=llama3-70b base_num_decoder_layers=16 vocab_size=1024 "
+    words += "enable_lora=true quantization=fp8 topology=1x8 max_target_length=128 "
+    words += "per_device_batch_size=1"
+    plan = make_plan(read_request([*words.split(), "memory_budget_gib=3.4"]), 60)
+    assert plan.needed_gib < 3.4 and not plan.fits and not plan.offers
+    # 3.19 GiB of base, 0.46 of adapters with their moments, and 0.44 for the largest cast.
+    reason = "loaded in bfloat16 and then cast, which needs 4.09 GiB"
+    assert reason in plan.verdict() and reason in plan.compiler.objection(plan.program)

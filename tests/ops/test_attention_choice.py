@@ -9,6 +9,8 @@ from MaxText.config.schema import ComputeConfig
 from MaxText.errors import UserError
 from MaxText.ops import attention
 from MaxText.ops.transformer_engine import is_installed
+from MaxText.toolkit import resolve_flags
+from MaxText.training.job import under_flags
 from tests.support import h100_job, needs_gpu_compiler
 
 
@@ -63,7 +65,7 @@ def test_our_own_kernels_run_where_they_can_and_are_refused_elsewhere(obstacle, 
 @needs_gpu_compiler
 @pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="needs jax 0.11.2")
 @pytest.mark.parametrize(
-    ("process", "step", "kernel"),
+    ("tuning", "step", "kernel"),
     [
         ("", "", "mosaic_flash"),
         ("--xla_gpu_deterministic_ops", "", "cudnn_flash_jax"),
@@ -71,11 +73,10 @@ def test_our_own_kernels_run_where_they_can_and_are_refused_elsewhere(obstacle, 
         ("--xla_gpu_deterministic_ops=true", "--xla_gpu_deterministic_ops=false", "mosaic_flash"),
     ],
 )
-def test_a_flag_for_deterministic_kernels_rules_ours_out(monkeypatch, process, step, kernel):
-    keys = {"model_name": "llama3-8b", "max_target_length": 1024, "compile_xla_flags": step}
-    h100_job("1x1", **keys)  # XLA reads its flags once, and must not see the next
-    monkeypatch.setenv("XLA_FLAGS", process)
-    assert h100_job("1x1", **keys).attention == kernel
+def test_a_flag_for_deterministic_kernels_rules_ours_out(tuning, step, kernel):
+    job = h100_job("1x1", model_name="llama3-8b", max_target_length=1024)
+    flags = resolve_flags(tuning_flags=tuning, compile_xla_flags=step, environ={})
+    assert under_flags(job, flags).attention == kernel
 
 
 def test_a_broken_transformer_engine_is_passed_over_aloud_unless_it_was_asked_for():

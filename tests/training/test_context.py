@@ -29,6 +29,15 @@ def results(attend, inputs):
     return context, *backward(cotangent)
 
 
+def within_sight(qkv, sight, scale, usual_keys):
+    """For our kernels. The forward one reads `starts` and the backward one `ends`."""
+    keys, at = jnp.arange(qkv[1].shape[1]), sight.positions[:, None]
+    by_query = (keys <= at) & (keys >= sight.starts[:, :, None])
+    by_key = (keys <= at) & (at < sight.ends[:, None])
+    context = jax.nn.dot_product_attention(*qkv, mask=by_query[:, None], scale=scale)
+    return jnp.where((by_query == by_key).all(), context, jnp.nan)
+
+
 @pytest.mark.parametrize(
     ("strategy", "heads", "kv_heads", "most", "window"),
     [
@@ -43,6 +52,16 @@ def results(attend, inputs):
     ],
 )
 def test_attention_is_that_of_whole_rows(strategy, heads, kv_heads, most, window):
+    assert_is_that_of_whole_rows("dot_product", strategy, heads, kv_heads, most, window)
+
+
+@pytest.mark.parametrize("window", [0, 7])
+def test_our_kernels_are_told_which_gathered_keys_each_query_sees(monkeypatch, window):
+    monkeypatch.setattr("MaxText.ops.mosaic_attention._attend", within_sight)
+    assert_is_that_of_whole_rows("mosaic_flash", "all_gather", 6, 2, 5, window)
+
+
+def assert_is_that_of_whole_rows(kernel, strategy, heads, kv_heads, most, window):
     rows = [row for row in DOCUMENTS if len(row) <= most]
     ids = [np.repeat(np.arange(len(row)) + 1, row) for row in rows]
     ids = jnp.array([np.pad(row, (0, LENGTH - len(row))) for row in ids], "int32")
@@ -55,7 +74,7 @@ def test_attention_is_that_of_whole_rows(strategy, heads, kv_heads, most, window
     split = RowSplit(DEVICES, strategy, head_groups=2)
 
     def on_device():
-        attend = attention_over(ids, window, kernel="dot_product", max_segments=most, split=split)
+        attend = attention_over(ids, window, kernel=kernel, max_segments=most, split=split)
         own = split.own(jnp.arange(LENGTH)[None])[0]
         return own[None], results(attend, [jnp.asarray(x)[:, own] for x in inputs])
 
