@@ -15,7 +15,7 @@ from jax.ad_checkpoint import checkpoint_name
 from MaxText.ops.attention_backward import backward
 from MaxText.ops.attention_forward import forward
 from MaxText.ops.attention_tiles import Sight
-from MaxText.ops.documents import document_begins
+from MaxText.ops.documents import document_begins, document_starts
 from MaxText.ops.window import seen_keys
 
 
@@ -33,7 +33,7 @@ def attention_of_chunk(
     take a query to see `usual_keys`."""
     length, begins = segment_ids.shape[1], document_begins(segment_ids)
     index, reach = jnp.arange(length), window or length
-    starts = lax.cummax(jnp.where(begins, index, 0), axis=1)
+    starts = document_starts(begins)
     ends = jnp.where(jnp.roll(begins, -1, axis=1), index + 1, length)
     ends = lax.cummin(ends, axis=1, reverse=True)
     sight = Sight(

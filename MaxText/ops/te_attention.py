@@ -4,9 +4,8 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
-from MaxText.ops.documents import document_begins
+from MaxText.ops.documents import document_begins, document_starts
 from MaxText.ops.transformer_engine import load_attention
 
 
@@ -14,7 +13,7 @@ def documents(segment_ids: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Each token's document, counted from 1 in its row, and its position in that."""
     index = jnp.arange(segment_ids.shape[1])
     begins = document_begins(segment_ids)
-    return jnp.cumsum(begins, axis=1), index - lax.cummax(jnp.where(begins, index, 0), axis=1)
+    return jnp.cumsum(begins, axis=1), index - document_starts(begins)
 
 
 def te_attention(
