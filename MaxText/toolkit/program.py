@@ -90,6 +90,12 @@ class Program:
         return memory.argument_size_in_bytes + memory.temp_size_in_bytes + outputs
 
     @cached_property
+    def temp_bytes(self) -> int:
+        """The part of that which lasts only while it runs, and is one allocation."""
+        memory: Any = self.compiled.memory_analysis()
+        return memory.temp_size_in_bytes
+
+    @cached_property
     def host_bytes(self) -> int:
         """What each device offloads."""
         memory: Any = self.compiled.memory_analysis()

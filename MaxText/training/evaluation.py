@@ -53,6 +53,7 @@ class Evaluator:
                 with watchdog.watching(f"Batch {index} of the evaluation after step {step}"):
                     sums.append(jax.device_get(self._sums((model, reference), batch)))
                 advance(1)
+        self._feed.release()
         loss, tally, targets, pairs = jax.tree.map(lambda *x: np.sum(x, dtype="float64"), *sums)
         if not tally:
             mean = float(loss / max(targets, 1))

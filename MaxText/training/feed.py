@@ -27,6 +27,10 @@ class Feed:
         }
         return self._ready[step].result()
 
+    def release(self) -> None:
+        """Frees the batches that it holds. Any that is asked for later is read again."""
+        self._reader.submit(self._ready.clear).result()
+
     def _load(self, step: int) -> Batch:
         shape, sharding = self._field.shape, self._field.sharding
         indices = sharding.addressable_devices_indices_map(shape)

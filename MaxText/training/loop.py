@@ -19,12 +19,14 @@ from MaxText import jax_private
 from MaxText.data.batch import Source
 from MaxText.errors import RunError, Terminated
 from MaxText.runtime.watchdog import Watchdog
+from MaxText.text.progress import progress
 from MaxText.toolkit import Program, Recording
+from MaxText.training import pool
 from MaxText.training.clock import StepClock
 from MaxText.training.evaluation import Evaluator
 from MaxText.training.feed import Feed
 from MaxText.training.job import Job
-from MaxText.training.master_weights import RunningState, join, split
+from MaxText.training.master_weights import RunningState, free_joined, join, split
 from MaxText.training.metrics import MetricsWriter, StepRecord
 from MaxText.training.optimizer import TrainState
 from MaxText.training.output import Output, writing
@@ -62,7 +64,7 @@ class Trainer:
         evaluator: Evaluator | None = None,
         terminated: Callable[[int], bool] = lambda step: False,
     ) -> None:
-        self.job, self.output = job, output
+        self.job, self.output, self._devices = job, output, job.mesh.local_devices
         self.state = running_state(job, state)
         self.step = self._first_step = first_step
         self._feed, self._writer = Feed(job, source), writer
@@ -117,6 +119,9 @@ class Trainer:
 
         for program in islice(programs, self.steps_left):
             step, traced = self.step, self.traced_steps
+            if any(pool.needs_packing(each, program.temp_bytes) for each in self._devices):
+                yield from wait(leave=0)
+                self._pack()
             if step in traced[:1]:
                 yield from wait(leave=0)
                 self._start_trace()
@@ -133,6 +138,11 @@ class Trainer:
                 chore(step)
         yield from wait(leave=0)
 
+    def _pack(self) -> None:
+        self._feed.release()
+        with progress("Packing the state, to make room for the step"):
+            self._arrays = pool.packed(self._arrays)
+
     def _chores(self, step: int, stopping: bool) -> Iterator[Callable[[int], None]]:
         if self._saver:
             self._saver.raise_if_failed()
@@ -146,9 +156,14 @@ class Trainer:
     def _save(self, saver: Saver, step: int) -> None:
         if self._writer:
             self._writer.flush()  # a run that resumes here will not write these steps again
-        whole = join(self.state, consume=True)
+        # To join the weights in place moves them all, after which the state may need packing.
+        state, in_place = self.state, any(map(pool.is_half_full, self._devices))
+        whole = join(state, consume=in_place)
         saver.save(whole, step, self._watchdog)  # it returns once the arrays are on the host
-        self.state = split(whole, self.job.config.compute, consume=True)
+        if in_place:
+            self.state = split(whole, self.job.config.compute, consume=True)
+        else:
+            free_joined(whole, state)
 
     def _evaluate(self, evaluator: Evaluator, step: int) -> None:
         state = self.state

@@ -73,6 +73,11 @@ def join(state: RunningState, *, consume: bool = False) -> TrainState:
     return TrainState(model, *state[2:])
 
 
+def free_joined(whole: TrainState, state: RunningState) -> None:
+    """Frees the weights that `join` made of `state`, and none that the two share."""
+    jax.tree.map(lambda weight, low: low is None or weight.delete(), whole.model, state.low_bits)
+
+
 def _converted(function: Any, consume: bool, *arrays: jax.Array) -> Any:
     result = function(*arrays)
     if consume:

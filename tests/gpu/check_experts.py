@@ -26,7 +26,7 @@ from MaxText.ops.routed_swiglu import Buffer  # noqa: E402
 from MaxText.training.loop import Trainer  # noqa: E402
 from tests.experts.test_kernel import errors_of_the_kernel  # noqa: E402
 from tests.experts.test_rounds import arguments, plain, routed, worst_error  # noqa: E402
-from tests.gpu.check_nccl import finish, start  # noqa: E402
+from tests.gpu.check_nccl import ending, finish, start  # noqa: E402
 from tests.support import settle  # noqa: E402
 
 EP2 = (
@@ -75,11 +75,8 @@ KERNEL_CHECKS = [
 def check_training(folder):
     runs = {name: start(folder, name, 2, f"{EP2} {keys}", __file__) for name, keys in RUNS.items()}
     runs["alone"] = start(folder, "alone", 1, f"{EP2} {ALONE}")
-    try:
+    with ending(runs):
         results = {name: finish(folder, name, processes) for name, processes in runs.items()}
-    finally:
-        for process in (process for processes in runs.values() for process in processes):
-            process.kill()
     _, expected = results.pop("alone")
     readings = []
     for name, (log, losses) in results.items():

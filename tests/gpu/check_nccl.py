@@ -36,7 +36,7 @@ ONCE = (
 STRICT = "compile_xla_flags=--xla_gpu_pgle_accuracy_checker=PGLE_STRICTNESS_LEVEL_ERROR"
 
 
-def start(folder, name, processes, keys, script=ROOT / "MaxText/train.py"):
+def start(folder, name, processes, keys, script=ROOT / "MaxText/train.py", environ=None):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
         port = free.getsockname()[1]
@@ -56,6 +56,7 @@ def start(folder, name, processes, keys, script=ROOT / "MaxText/train.py"):
             # NCCL lets two ranks share a GPU only if it takes them for different hosts.
             env=os.environ
             | shared
+            | (environ or {})
             | (cluster if processes > 1 else {})
             | {"NODE_RANK": str(rank), "NCCL_HOSTID": f"host{rank}"}
             | {"JAX_PARTITION_INDEX": str(rank // 2)},
@@ -75,8 +76,8 @@ def finish(folder, name, processes):
             if rank == 0 or process.poll() != 0:
                 print(f"--- {name}, rank {rank}", re.sub("completed step.*\n", "", log), sep="\n")
     assert not any(statuses), statuses
-    lines = (folder / f"{name}.jsonl").read_text().splitlines()
-    return logs[0], [json.loads(line)["learning/loss"] for line in lines]
+    rows = map(json.loads, (folder / f"{name}.jsonl").read_text().splitlines())
+    return logs[0], [row["learning/loss"] for row in rows if "learning/loss" in row]
 
 
 @contextmanager
