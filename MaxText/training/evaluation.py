@@ -49,7 +49,7 @@ class Evaluator:
         sums = []
         with progress("Evaluating", self._batches) as advance:
             for index in range(self._batches):
-                batch = self._feed.batch(index, following=(index + 1) % self._batches)
+                batch = self._feed.batch(index, following=min(index + 1, self._batches - 1))
                 with watchdog.watching(f"Batch {index} of the evaluation after step {step}"):
                     sums.append(jax.device_get(self._sums((model, reference), batch)))
                 advance(1)

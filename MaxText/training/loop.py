@@ -15,7 +15,7 @@ from weakref import WeakKeyDictionary
 import jax
 import numpy as np
 
-from MaxText import jax_private
+from MaxText import jax_private, processes
 from MaxText.data.batch import Source
 from MaxText.errors import RunError, Terminated
 from MaxText.runtime.watchdog import Watchdog
@@ -119,9 +119,9 @@ class Trainer:
 
         for program in islice(programs, self.steps_left):
             step, traced = self.step, self.traced_steps
-            if any(pool.needs_packing(each, program.temp_bytes) for each in self._devices):
+            if any(pool.needs_compacting(each, program.temp_bytes) for each in self._devices):
                 yield from wait(leave=0)
-                self._pack()
+                self._compact()
             if step in traced[:1]:
                 yield from wait(leave=0)
                 self._start_trace()
@@ -138,10 +138,10 @@ class Trainer:
                 chore(step)
         yield from wait(leave=0)
 
-    def _pack(self) -> None:
+    def _compact(self) -> None:
         self._feed.release()
-        with progress("Packing the state, to make room for the step"):
-            self._arrays = pool.packed(self._arrays)
+        with progress("Compacting the state, to make room for the step"):
+            self._arrays = pool.compacted(self._arrays)
 
     def _chores(self, step: int, stopping: bool) -> Iterator[Callable[[int], None]]:
         if self._saver:
@@ -156,8 +156,9 @@ class Trainer:
     def _save(self, saver: Saver, step: int) -> None:
         if self._writer:
             self._writer.flush()  # a run that resumes here will not write these steps again
-        # To join the weights in place moves them all, after which the state may need packing.
-        state, in_place = self.state, any(map(pool.is_half_full, self._devices))
+        # To join the weights in place moves them all, which leaves holes in the pool.
+        in_place = processes.decide(any(map(pool.is_half_full, self._devices)), any)
+        state = self.state
         whole = join(state, consume=in_place)
         saver.save(whole, step, self._watchdog)  # it returns once the arrays are on the host
         if in_place:

@@ -1,7 +1,7 @@
 """Keeps a stretch of JAX's memory pool free for the step.
 
 A step's temporaries are one allocation. To make, load or save the state leaves holes between its
-arrays, of up to several times the largest, so a step that fits the pool may still find no room.
+arrays, of about twice the largest, so a step that fits the pool may still find no room.
 """
 
 import math
@@ -19,21 +19,21 @@ def is_half_full(device: jax.Device) -> bool:
     return 2 * memory.get("bytes_in_use", 0) > memory.get("bytes_limit", math.inf)
 
 
-def needs_packing(device: jax.Device, stretch_bytes: int) -> bool:
+def needs_compacting(device: jax.Device, stretch_bytes: int) -> bool:
     """Allocators that have no holes report no free block."""
     memory = device.memory_stats() or {}
     if not (largest := memory.get("largest_free_block_bytes")):
         return False
     if memory["bytes_limit"] - memory["pool_bytes"] >= stretch_bytes:  # a pool that grows
         return False
-    # Ask for a margin only if packing is sure to give one, or every step would be packed. It may
-    # give more than is free, as an array keeps the rest of a hole that it nearly fills.
+    # Ask for a margin only if compacting is sure to give one, or it would precede every step. It
+    # may give more than is free, as an array keeps the rest of a hole that it nearly fills.
     spare = memory["pool_bytes"] - memory["bytes_in_use"] - stretch_bytes
     margin = _FOR_SMALL_ARRAYS if spare >= 2 * _FOR_SMALL_ARRAYS else 0
     return largest < stretch_bytes + margin
 
 
-def packed(arrays: Sequence[jax.Array]) -> list[jax.Array]:
+def compacted(arrays: Sequence[jax.Array]) -> list[jax.Array]:
     """The same values side by side, by way of the host. It frees the arrays, and needs no peer."""
     devices = arrays[0].sharding.addressable_devices
     on_the_host = [
@@ -50,6 +50,6 @@ def packed(arrays: Sequence[jax.Array]) -> list[jax.Array]:
 
 
 def _on_devices(shards: dict[jax.Device, np.ndarray], like: jax.Array) -> jax.Array:
-    # To wait for each bounds the memory that XLA pins for the copies.
+    # One array at a time, since XLA pins host memory for every copy in flight.
     own = jax.block_until_ready(jax.device_put([*shards.values()], [*shards]))
     return jax.make_array_from_single_device_arrays(like.shape, like.sharding, own)

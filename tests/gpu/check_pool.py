@@ -1,5 +1,5 @@
 """On one GPU: a job that all but fills JAX's pool starts, saves, evaluates and resumes, with the
-losses of one that has room. Without packing its state, it runs out of memory."""
+losses of one that has room. Without compacting its state, it runs out of memory."""
 
 import os
 import sys
@@ -33,8 +33,8 @@ def train_in_a_full_pool(argv):
         return first
 
     Launch.compile = compile_and_fill
-    if os.environ.get("NEVER_PACK"):
-        pool.needs_packing = lambda device, stretch_bytes: False
+    if os.environ.get("KEEP_HOLES"):
+        pool.needs_compacting = lambda device, stretch_bytes: False
     return command(["train", *argv])
 
 
@@ -46,15 +46,15 @@ def main(folder):
     runs = {
         "roomy": run("roomy", SAVING, Path(sys.path[0], "MaxText/train.py")),
         "full": run("full", f"{SAVING} steps=5"),
-        "holes": run("holes", SAVING, NEVER_PACK="1"),
+        "holes": run("holes", SAVING, KEEP_HOLES="1"),
     }
     with ending(runs):
         log, expected = finish(folder, "roomy", runs["roomy"])
-        assert "Packing" not in log
-        assert finish(folder, "full", runs["full"])[0].count("Packing the state, to make") >= 2
+        assert "Compacting" not in log
+        assert finish(folder, "full", runs["full"])[0].count("Compacting the state, to make") >= 2
         runs["resumed"] = run("full", SAVING)
         log, losses = finish(folder, "full", runs["resumed"])
-        assert "resuming at step 5" in log and "Packing" in log
+        assert "resuming at step 5" in log and "Compacting" in log
         check_losses(losses, expected)
         assert runs["holes"][0].wait(timeout=100)
         assert "RESOURCE_EXHAUSTED" in (folder / "holes.0.log").read_text()

@@ -31,7 +31,7 @@ CARDS = {
     "holes in a pool that the card cut short": (card(largest=48, in_use=10, reserved=64), True),
     "room": (card(largest=50.5), False),
     "holes that count as in use": (card(largest=48, in_use=21.5), True),
-    "packed already, with little to spare": (card(largest=50.01, in_use=20.93), False),
+    "compact already, with little to spare": (card(largest=50.01, in_use=20.93), False),
     "a pool that can still grow": (card(largest=1, in_use=2, reserved=4), False),
     "an allocator with no blocks": (card(largest=0), False),
     "a CPU": (SimpleNamespace(memory_stats=lambda: None), False),
@@ -39,9 +39,9 @@ CARDS = {
 
 
 @pytest.mark.parametrize("name", CARDS)
-def test_only_holes_call_for_packing(name):
+def test_only_holes_call_for_compacting(name):
     device, expected = CARDS[name]
-    assert pool.needs_packing(device, 50 * 2**30) == expected
+    assert pool.needs_compacting(device, 50 * 2**30) == expected
 
 
 def test_half_of_the_pool_is_the_limit_for_a_copy():
@@ -66,19 +66,19 @@ def results(trainer):
     return losses, jax.device_get(jax.tree.leaves(trainer.state))
 
 
-def test_packing_frees_the_state_and_the_batches_and_changes_no_result(tmp_path, monkeypatch):
-    expected, pack, packings = results(new_trainer(tmp_path)), pool.packed, []
+def test_compacting_frees_the_state_and_the_batches_and_changes_no_result(tmp_path, monkeypatch):
+    expected, compact, rounds = results(new_trainer(tmp_path)), pool.compacted, []
     trainer = new_trainer(tmp_path)
 
-    def pack_and_look(arrays):
-        moved = pack(arrays)
-        packings.append((trainer._feed._ready.copy(), all(array.is_deleted() for array in arrays)))
+    def compact_and_look(arrays):
+        moved = compact(arrays)
+        rounds.append((trainer._feed._ready.copy(), all(array.is_deleted() for array in arrays)))
         return moved
 
-    monkeypatch.setattr(pool, "packed", pack_and_look)
-    monkeypatch.setattr(pool, "needs_packing", lambda device, stretch_bytes: True)
+    monkeypatch.setattr(pool, "compacted", compact_and_look)
+    monkeypatch.setattr(pool, "needs_compacting", lambda device, stretch_bytes: True)
     np.testing.assert_equal(results(trainer), expected)
-    assert packings == [({}, True)] * 4
+    assert rounds == [({}, True)] * 4
 
 
 @pytest.mark.parametrize("half_full", [False, True])
