@@ -87,7 +87,7 @@ class Program:
         """What the compiler set aside on each device."""
         memory: Any = self.compiled.memory_analysis()
         outputs = memory.output_size_in_bytes - memory.alias_size_in_bytes
-        return memory.argument_size_in_bytes + memory.temp_size_in_bytes + outputs
+        return memory.argument_size_in_bytes + self.temp_bytes + outputs
 
     @cached_property
     def temp_bytes(self) -> int:

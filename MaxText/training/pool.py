@@ -15,6 +15,7 @@ _FOR_SMALL_ARRAYS = 64 * 2**20
 
 
 def is_half_full(device: jax.Device) -> bool:
+    """If not, there is room for a copy of all that it holds."""
     memory = device.memory_stats() or {}
     return 2 * memory.get("bytes_in_use", 0) > memory.get("bytes_limit", math.inf)
 

@@ -17,9 +17,8 @@ from tests.gpu.check_nccl import ONE, check_losses, ending, finish, in_a_folder,
 KEYS = (
     f"{ONE} hardware=gpu dtype=bfloat16 base_emb_dim=2048 base_mlp_dim=8192 pgle=false "
     "base_num_decoder_layers=4 scan_layers=true learning_rate=1e-4 steps=8 eval_interval=3 "
-    "dataset_type=synthetic"
+    "dataset_type=synthetic enable_checkpointing=true checkpoint_period=3"
 )
-SAVING = "enable_checkpointing=true checkpoint_period=3"
 SPARE_BYTES = 160 * 2**20
 
 
@@ -39,20 +38,20 @@ def train_in_a_full_pool(argv):
 
 
 def main(folder):
-    def run(name, keys, script=__file__, **environ):
+    def run(name, keys="", script=__file__, **environ):
         environ |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "true"}
         return start(folder, name, 1, f"{KEYS} {keys}", script, environ)
 
     runs = {
-        "roomy": run("roomy", SAVING, Path(sys.path[0], "MaxText/train.py")),
-        "full": run("full", f"{SAVING} steps=5"),
-        "holes": run("holes", SAVING, KEEP_HOLES="1"),
+        "roomy": run("roomy", script=Path(sys.path[0], "MaxText/train.py")),
+        "full": run("full", "steps=5"),
+        "holes": run("holes", KEEP_HOLES="1"),
     }
     with ending(runs):
         log, expected = finish(folder, "roomy", runs["roomy"])
         assert "Compacting" not in log
         assert finish(folder, "full", runs["full"])[0].count("Compacting the state, to make") >= 2
-        runs["resumed"] = run("full", SAVING)
+        runs["resumed"] = run("full")
         log, losses = finish(folder, "full", runs["resumed"])
         assert "resuming at step 5" in log and "Compacting" in log
         check_losses(losses, expected)
